@@ -1,0 +1,35 @@
+# Each target installs what it needs into a virtual environment of its own making.
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+RUN := $(VENV)/bin/python
+PYTEST := $(RUN) -m pytest --numprocesses $(WORKERS) --dist worksteal
+
+.PHONY: demo test test-long bench lint
+.PRECIOUS: $(VENV)/installed-%
+
+demo: $(VENV)/installed-examples
+	$(RUN) examples/recidivism.py
+
+test: $(VENV)/installed-test
+	$(PYTEST) -m "not slow and not artifacts"
+
+test-long: $(VENV)/installed-test
+	$(PYTEST) -m "slow or artifacts"
+
+bench: $(VENV)/installed-bench
+	$(RUN) -m benchmarks
+
+lint: $(VENV)/installed-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# The stem names an extra of setup.cfg.
+$(VENV)/installed-%: setup.cfg pyproject.toml | $(VENV)/bin/pip
+	$(RUN) -m pip install --editable ".[$*]"
+	touch $@
