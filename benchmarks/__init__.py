@@ -1,0 +1,1 @@
+"""scanflow against its peers, as ratios measured in one run. See `python -m benchmarks --help`."""
