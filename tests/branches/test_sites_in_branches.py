@@ -11,9 +11,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import handlers
 from numpyro.diagnostics import effective_sample_size
-from numpyro.infer import MCMC, NUTS, Predictive, Trace_ELBO, TraceMeanField_ELBO, log_likelihood
-from numpyro.infer.util import constrain_fn, log_density, potential_energy
+from numpyro.infer import NUTS, Predictive, Trace_ELBO, TraceMeanField_ELBO, log_likelihood
+from numpyro.infer.util import constrain_fn, potential_energy
 from scipy import special, stats
+from support.runs import density, fit, trace_of
 
 import scanflow as sf
 
@@ -34,14 +35,6 @@ def only_if(pred, branch):
         branch()
 
     return lambda: sf.cond(pred, run, lambda: None)
-
-
-def trace_of(model):
-    return handlers.trace(handlers.seed(model, 0)).get_trace()
-
-
-def density(model, **values):
-    return log_density(model, (), {}, values)[0]
 
 
 @pytest.mark.parametrize("pred", [YES, NO])
@@ -159,10 +152,10 @@ def test_handlers_reach_into_branches():
 
 def test_param_in_a_branch_has_a_gradient_only_when_taken():
     def loss(params, pred):
-        def fit():
+        def observe():
             numpyro.sample("y", dist.Normal(numpyro.param("w", 0.0)), obs=2.0)
 
-        return density(only_if(pred, fit), **params)
+        return density(only_if(pred, observe), **params)
 
     slopes = jax.vmap(jax.grad(loss), (None, 0))({"w": 0.5}, jnp.array([True, False]))
     close(slopes["w"], [1.5, 0])
@@ -218,6 +211,5 @@ def test_simulation_follows_the_chosen_branch():
 
 
 def test_nuts_recovers_a_site_whose_support_differs_by_branch(optimised):
-    mcmc = MCMC(NUTS(gated, max_tree_depth=5), num_warmup=300, num_samples=6000, progress_bar=False)
-    mcmc.run(jax.random.key(0))
+    mcmc = fit(NUTS(gated, max_tree_depth=5), draws=6000)
     assert_gated_law(mcmc.get_samples())

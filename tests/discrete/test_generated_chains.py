@@ -9,7 +9,7 @@ import pytest
 from support.brute_force import check_against_brute_force
 from support.small_chains import PARAMS, Chain
 
-MOST_PATHS = 300
+MOST_PATHS = 1300
 EXITS = [None, "break on data", "break on state", "skip on data", "skip on state", "until"]
 
 
@@ -29,13 +29,13 @@ class RandomChain:
         self.exit = EXITS[seed % len(EXITS)]
         self.reverse, self.random_start, self.site_after = rng.random(3) < 0.4
         self.order = rng.choice([1, 1, 2])
-        self.sizes = [[2], [3], [2, 2], [2, 3]][rng.integers(4)]
-        self.variables = [self.variable(index) for index in range(len(self.sizes))]
         self.through = rng.choice(["alone", "alone", "plate", "map"])
-
         subjects = 1 if self.through == "alone" else 2
+        self.sizes = [[2], [3], [2, 2], [2, 3]][rng.integers(4 if subjects == 1 else 2)]
+        self.variables = [self.variable(index) for index in range(len(self.sizes))]
+
         longest = int(math.log(MOST_PATHS, math.prod(self.sizes)) / subjects)
-        shape = (subjects, min(longest, rng.integers(2, 6)))
+        shape = (subjects, min(longest, rng.integers(3, 6)))
         self.data = {
             "y": rng.normal(size=shape),
             "input": rng.integers(2, size=shape),

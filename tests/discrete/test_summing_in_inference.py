@@ -8,9 +8,10 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers
-from numpyro.infer import MCMC, NUTS, TraceEnum_ELBO
+from numpyro.infer import NUTS, TraceEnum_ELBO
 from numpyro.infer.util import initialize_model
 from scipy import stats
+from support import runs
 from support.brute_force import BruteForce, on_scanflow, summed_log_density
 from support.small_chains import PANEL, PARAMS, SERIES, Chain, hmm
 
@@ -99,9 +100,7 @@ def test_get_samples_leaves_out_what_depends_on_a_summed_state():
         sf.scan(step, 0, SERIES, until=lambda state: state == 1, name="life")
         numpyro.deterministic("double", 2 * gap)
 
-    mcmc = MCMC(NUTS(model, max_tree_depth=2), num_warmup=3, num_samples=3, progress_bar=False)
-    mcmc.run(jax.random.key(0))
-    samples = mcmc.get_samples()
+    samples = runs.fit(NUTS(model, max_tree_depth=2), warmup=3, draws=3).get_samples()
 
     # `scaled` reads no state, but whether its step runs at all does.
     assert set(samples) == {"gap", "double"}

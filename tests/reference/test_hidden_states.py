@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import handlers
 from numpyro.diagnostics import effective_sample_size
 from numpyro.distributions import constraints
-from numpyro.infer import MCMC, NUTS, init_to_value
+from numpyro.infer import NUTS, init_to_value
+from support import runs
 from support.brute_force import summed_log_density
 
 import scanflow as sf
@@ -30,10 +31,9 @@ def hidden_chain(initial, transition, emit, series):
 
 
 def posterior_draws(model, start):
-    kernel = NUTS(model, init_strategy=init_to_value(values=start))
-    mcmc = MCMC(kernel, num_warmup=300, num_samples=1000, progress_bar=False)
-    mcmc.run(jax.random.key(0))
-    return jax.device_get(mcmc.get_samples())
+    return jax.device_get(
+        runs.fit(NUTS(model, init_strategy=init_to_value(values=start))).get_samples()
+    )
 
 
 def assert_same_moments(draws, expected, name):

@@ -4,7 +4,6 @@ A program takes either as its `flow` argument. Python runs a site once per step,
 runs apart by their position: `x[2,0]` is entry `[2, 0]` of scanflow's site `x`.
 """
 
-import re
 from collections import namedtuple
 from contextlib import contextmanager, nullcontext
 
@@ -18,12 +17,6 @@ import scanflow
 Status = namedtuple("Status", "active steps code")
 Result = namedtuple("Result", "value code")
 TRUNCATED = -1
-
-
-def split_name(name):
-    """The site and the position that an unrolled name stands for."""
-    before, position, after = re.fullmatch(r"(.*)\[([\d,]*)\](.*)", name).groups()
-    return before + after, tuple(int(index) for index in position.split(",") if index)
 
 
 class ScanflowFlow:
@@ -69,7 +62,7 @@ class PythonFlow:
         return (*self.steps, *self.elements)
 
     def name(self, site):
-        return f"{site}[{','.join(map(str, self.position))}]"
+        return f"{site}[{','.join(map(str, self.position))}]" if self.position else site
 
     def read(self, datum):
         self.data_read.add(float(datum))

@@ -12,7 +12,8 @@ from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 from scipy import stats
-from support.flows import PythonFlow, ScanflowFlow, SurveyFlow, split_name
+from support.flows import PythonFlow, ScanflowFlow, SurveyFlow
+from support.unrolled import split_name
 
 # Both sides run in float64, so only rounding separates them.
 assert_close = partial(assert_allclose, rtol=1e-8, atol=1e-9)
