@@ -1,0 +1,28 @@
+"""Control flow for NumPyro models: write the loop you mean, and keep a static trace."""
+
+from scanflow._buffer import Buffer
+from scanflow._control.cond import cond, switch
+from scanflow._control.early_return import Result, early_return
+from scanflow._control.exits import break_if, continue_if, return_if
+from scanflow._control.loop import Status
+from scanflow._control.scan import TRUNCATED, map, scan, while_loop
+from scanflow._divide import safe_divide
+from scanflow._sites.publish import live
+
+__all__ = [
+    "TRUNCATED",
+    "Buffer",
+    "Result",
+    "Status",
+    "break_if",
+    "cond",
+    "continue_if",
+    "early_return",
+    "live",
+    "map",
+    "return_if",
+    "safe_divide",
+    "scan",
+    "switch",
+    "while_loop",
+]

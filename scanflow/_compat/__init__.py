@@ -1,0 +1,1 @@
+"""Every unstable JAX name and every private NumPyro name, each behind one module."""

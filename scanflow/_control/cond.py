@@ -1,0 +1,170 @@
+"""`cond` and `switch`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from scanflow._control.outputs import Option, check_structures, merge_outputs
+from scanflow._regions import masks
+from scanflow._regions.frame import Context, Exit, Frame, in_loop
+from scanflow._regions.proxies import enum_handler
+from scanflow._regions.region import Closing, deliver, stage_body
+from scanflow._regions.values import Flat, flatten
+from scanflow._regions.writes import Writes, peel_writes, write_rows
+from scanflow._sites.merge import merge_sites
+from scanflow._sites.record import Site
+from scanflow._staging.trees import map_leaves
+
+_NO_OPERAND: Any = object()
+
+
+def cond(
+    pred: ArrayLike,
+    true_fun: Callable,
+    false_fun: Callable,
+    *operands: Any,
+    operand: Any = _NO_OPERAND,
+) -> Any:
+    """`true_fun(*operands) if pred else false_fun(*operands)`, of static shape.
+
+    The branches may hold different sites, exits, and outputs that broadcast to one type. A Python
+    `bool` or `int` picks its branch at once. An array traces both, and one with axes chooses
+    element by element. `operand=` is NumPyro's way to pass a single operand.
+
+    >>> import jax.numpy as jnp, scanflow as sf
+    >>> x = jnp.array([4.0, -1.0])
+    >>> sf.cond(x > 0, jnp.sqrt, lambda x: 0, x).tolist()
+    [2.0, 0.0]
+    """
+    if operand is not _NO_OPERAND:
+        if operands:
+            raise TypeError("sf.cond: pass operands by position or as `operand=`, but not both.")
+        operands = (operand,)
+    branches = {"true_fun": true_fun, "false_fun": false_fun}
+    _check_branches("sf.cond", branches, operands)
+    if isinstance(pred, int):
+        return (true_fun if pred else false_fun)(*_own_copy(operands))
+    pred = masks.as_predicate(pred, "the predicate of sf.cond")
+    return _branch("sf.cond", branches, [pred, ~pred], operands)
+
+
+def switch(index: ArrayLike, branches: Sequence[Callable], *operands: Any) -> Any:
+    """`branches[index](*operands)`, with `index` clamped into range. Otherwise like `cond`.
+
+    >>> import jax.numpy as jnp, scanflow as sf
+    >>> sf.switch(jnp.array(7), [jnp.sin, jnp.negative], 2.0).item()
+    -2.0
+    """
+    if not isinstance(branches, Sequence) or not branches:
+        raise TypeError(
+            f"sf.switch: `branches` must be a list of at least one function, but got {branches!r}."
+        )
+    labelled = {f"branch {i}": branch for i, branch in enumerate(branches)}
+    _check_branches("sf.switch", labelled, operands)
+    last = len(branches) - 1
+    if isinstance(index, int):
+        return branches[min(max(index, 0), last)](*_own_copy(operands))
+    masks.as_predicate(index, "the index of sf.switch")
+    index = jnp.clip(jnp.asarray(index).astype(int), 0, last)
+    return _branch("sf.switch", labelled, [index == i for i in range(len(branches))], operands)
+
+
+def _check_branches(primitive: str, branches: dict[str, Any], operands: tuple) -> None:
+    for label, branch in branches.items():
+        if not callable(branch):
+            raise TypeError(
+                f"{primitive}: {label} must be callable, but got {type(branch).__name__}. Wrap the "
+                "value in a function, as in `lambda: value`."
+            )
+        if not inspect.isfunction(branch):
+            continue
+        signature = inspect.signature(branch, follow_wrapped=False)
+        try:
+            signature.bind(*operands)
+        except TypeError:
+            raise TypeError(
+                f"{primitive}: every branch takes all the operands, but {label} has the signature "
+                f"{signature} and there are {len(operands)} operands. Make them agree."
+            ) from None
+
+
+def _own_copy(operands: tuple) -> tuple:
+    return jax.tree.map(lambda leaf: leaf, operands)
+
+
+@dataclass
+class _Origin:
+    """The array outside the branch, if any, that an output is, apart from some written rows."""
+
+    array: Any
+
+
+class _Branch(NamedTuple):
+    output: Flat
+    origins: list[_Origin]
+    writes: list[Writes | None]
+    sites: list[Site]
+    exits: list[Exit]
+
+
+def _branch(
+    primitive: str, branches: dict[str, Callable], taken: list[Any], operands: tuple
+) -> Any:
+    context = Context(primitive, "branch")
+    operands = map_leaves(jnp.asarray, operands, (np.ndarray, np.generic, float))
+
+    def trace_branch(frame: Frame) -> _Branch:
+        output = flatten(branches[frame.label](*_own_copy(operands)), "output")
+        closing = Closing(frame)
+        peeled = [peel_writes(frame, leaf, closing.reach()) for leaf in output.leaves]
+        return _Branch(
+            closing.reach().guard(output),
+            [_Origin(None if frame.owns(array) else array) for array, _ in peeled],
+            [writes for _, writes in peeled],
+            closing.sites(),
+            closing.exits(["break", "continue", "return"]),
+        )
+
+    staged = {
+        label: stage_body(context, trace_branch, label, mask)
+        for label, mask in zip(branches, taken, strict=True)
+    }
+    check_structures({label: body.result.output for label, body in staged.items()}, primitive)
+    # An output that is one outside array in every branch needs no selecting, only its writes.
+    columns = zip(*(body.result.origins for body in staged.values()), strict=True)
+    shared = {
+        i: first.array
+        for i, (first, *others) in enumerate(columns)
+        if first.array is not None and all(other.array is first.array for other in others)
+    }
+
+    results: dict[str, _Branch] = {}
+    for label, body in staged.items():
+        output, _, writes, *_ = body.result
+        leaves = [None if i in shared else leaf for i, leaf in enumerate(output.leaves)]
+        writes = [rows if i in shared else None for i, rows in enumerate(writes)]
+        wanted = body.result._replace(output=output._replace(leaves=leaves), writes=writes)
+        results[label] = body.program.run({}, wanted, in_loop=in_loop())
+        for i, rows in enumerate(results[label].writes):
+            if rows is not None:
+                shared[i] = write_rows(shared[i], rows)
+
+    options = [
+        Option(
+            label,
+            mask,
+            output._replace(leaves=[shared.get(i, x) for i, x in enumerate(output.leaves)]),
+        )
+        for (label, (output, *_)), mask in zip(results.items(), taken, strict=True)
+    ]
+    output = merge_outputs(options, primitive)
+    sites = {label: result.sites for label, result in results.items()}
+    exits = [exit for result in results.values() for exit in result.exits]
+    deliver(merge_sites(sites, primitive, broadcast=enum_handler() is not None), exits)
+    return output

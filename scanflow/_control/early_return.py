@@ -1,0 +1,97 @@
+"""`early_return` and its `Result`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, ParamSpec
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from scanflow._compat import jax_internals
+from scanflow._control.outputs import Option, merge_outputs
+from scanflow._regions.frame import Context, Frame, in_loop
+from scanflow._regions.region import Closing, deliver, stage_body
+from scanflow._regions.values import flatten
+
+P = ParamSpec("P")
+
+
+class Result(NamedTuple):
+    """What an `@early_return` function gives.
+
+    Attributes:
+        value: The value of the first `return_if` that held, or else the function's own.
+        code: The code of that `return_if`, or 0 if the function ran to its end.
+    """
+
+    value: Any
+    code: jax.Array
+
+    @property
+    def ok(self) -> jax.Array:
+        """Whether the function ran to its end."""
+        return self.code == 0
+
+    def check(self, messages: Mapping[int, str] | None = None) -> Any:
+        """Return `value`, or raise the message for `code`, as `checkify.check` does.
+
+        Under `jit`, wrap the function in `checkify.checkify` to receive the error.
+        """
+        for code, message in (messages or {}).items():
+            text = message.replace("{", "{{").replace("}", "}}")
+            _check(jnp.all(self.code != code), text)
+        worst = jnp.max(self.code, initial=0)
+        _check(jnp.all(self.ok), "the function returned early with code {}", worst)
+        return self.value
+
+
+def _check(holds: Any, message: str, *arguments: Any) -> None:
+    if jax_internals.is_tracer(holds) or not np.all(holds):
+        checkify.check(holds, message, *arguments)
+
+
+def early_return(fn: Callable[P, Any]) -> Callable[P, Result]:
+    """Let `fn` leave through `return_if`. It then returns a `Result`.
+
+    The code after a return that is taken is skipped, forward and backward.
+
+    >>> import jax, jax.numpy as jnp, scanflow as sf
+    >>> @jax.jit
+    ... @sf.early_return
+    ... def root(x):
+    ...     sf.return_if(x < 0, code=2)
+    ...     return jnp.sqrt(x)
+    >>> root(9.0).value.item(), root(-1.0).code.item()
+    (3.0, 2)
+    """
+    if not callable(fn):
+        raise TypeError(f"sf.early_return decorates a function, but got {type(fn).__name__}.")
+    primitive = f"@sf.early_return {getattr(fn, '__name__', 'function')}"
+
+    @functools.wraps(fn)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Result:
+        def trace_function(frame: Frame) -> Any:
+            value = flatten(fn(*args, **kwargs), "value")
+            closing = Closing(frame)
+            loop_exits = closing.exits(["break", "continue"])
+            return (
+                closing.reach().guard(value),
+                closing.exits(["return"]),
+                closing.sites(),
+                loop_exits,
+            )
+
+        staged = stage_body(Context(primitive, "function"), trace_function)
+        value, returns, sites, loop_exits = staged.program.run({}, staged.result, in_loop=in_loop())
+        options = [Option("the final return", jnp.asarray(True), value)]
+        options += [
+            Option(f"return_if number {i}", r.taken, r.value) for i, r in enumerate(returns, 1)
+        ]
+        code = sum((jnp.where(r.taken, r.code, 0) for r in returns), start=jnp.int32(0))
+        result = Result(merge_outputs(options, primitive), code)
+        deliver(sites, loop_exits)
+        return result
+
+    return wrapper

@@ -1,0 +1,202 @@
+"""`scan`, `while_loop` and `map`."""
+
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+
+from scanflow._compat import jax_internals
+from scanflow._control import loop
+from scanflow._control.loop import Status
+from scanflow._regions.exits import leave
+from scanflow._regions.frame import FRAMES, Context
+from scanflow._regions.masks import as_predicate
+from scanflow._regions.values import Flat, flatten
+
+TRUNCATED = -1
+"""The `Status.code` of a `while_loop` that reached `max_steps` with its condition still true."""
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    history: int = 1,
+    *,
+    until: Callable[[Any], Any] | None = None,
+    name: str | None = None,
+    with_status: bool = False,
+    strategy: Literal["auto", "sequential"] = "auto",
+) -> Any:
+    """A `for` loop with sites, `break` and `continue`, of static shape. It means::
+
+        carry = init
+        for t in range(T):
+            carry, ys[t] = f(carry, xs[t])  # may call break_if and continue_if
+            if until(carry):
+                break
+
+    Each site in `f` appears once in the trace, with time first. Steps that did not run give zeros.
+
+    >>> import jax.numpy as jnp, scanflow as sf
+    >>> def step(total, x):
+    ...     sf.break_if(x < 0)
+    ...     return total + x, total
+    >>> total, before = sf.scan(step, 0, jnp.array([3, 4, -1, 5]))
+    >>> total.item(), before.tolist()
+    (7, [0, 3, 0, 0])
+
+    Args:
+        f: The step, from `(carry, x)` to `(carry, y)`.
+        init: The first carry. It is broadcast and cast to the least type that `f` preserves.
+        xs: A pytree of arrays with time first, or None.
+        length: The number of steps, if there is no `xs`.
+        reverse: Run from the last step to the first. Results stay in the order of `xs`.
+        history: Ignored: the order of a hidden chain is found from the step.
+        until: A function of the new carry that ends the loop with a true or non-zero result.
+        name: Record the `Status` as the sites `{name}_active`, `{name}_steps` and `{name}_code`.
+        with_status: Return the `Status` too.
+        strategy: "sequential" evaluates step by step; "auto" gives the same numbers faster.
+
+    Returns:
+        `(carry, ys)`, or `(carry, ys, status)`.
+    """
+    _require_callable("sf.scan", f=f, **({} if until is None else {"until": until}))
+    if strategy not in ("auto", "sequential"):
+        raise ValueError(
+            f'sf.scan: `strategy` must be "auto" or "sequential", but got {strategy!r}.'
+        )
+    flat_xs = flatten(xs, "xs")
+    context = Context("sf.scan", "loop", _length("sf.scan", flat_xs, length), bool(reverse))
+    carry, ys, status, _ = loop.run(context, f, flatten(init, "carry"), flat_xs, until, strategy)
+    _record(status, name)
+    return (carry, ys, status) if with_status else (carry, ys)
+
+
+def while_loop(
+    cond_fun: Callable[[Any], Any],
+    body_fun: Callable[[Any], Any],
+    init: Any,
+    *,
+    max_steps: int,
+    name: str | None = None,
+    with_status: bool = False,
+) -> Any:
+    """A bounded `while` loop with sites and reverse-mode gradients. It means::
+
+        carry = init
+        while cond_fun(carry):  # at most max_steps times
+            carry = body_fun(carry)
+
+    `max_steps` is the length of the sites' time axis. If it runs out first, `Status.code` is
+    `TRUNCATED`, with a warning outside `jit`. `name` and `with_status` are as in `scan`.
+
+    >>> import scanflow as sf
+    >>> sf.while_loop(lambda x: x < 100, lambda x: 2 * x, 1, max_steps=20).item()
+    128
+
+    Returns:
+        The carry, or `(carry, status)`.
+    """
+    _require_callable("sf.while_loop", cond_fun=cond_fun, body_fun=body_fun)
+    condition_draws = False
+
+    def goes_on(carry: Any) -> Any:
+        return as_predicate(cond_fun(carry), "the result of `cond_fun`")
+
+    def step(carry: Any, _: None) -> tuple[Any, None]:
+        nonlocal condition_draws
+        leave("break", ~goes_on(carry))
+        condition_draws = bool(FRAMES[-1].site_shapes or FRAMES[-1].sites)
+        return body_fun(carry), None
+
+    context = Context("sf.while_loop", "loop", _as_length("sf.while_loop", "max_steps", max_steps))
+    carry, _, status, running = loop.run(context, step, flatten(init, "carry"), flatten(None, "xs"))
+    # A condition with sites cannot be asked once more: its sites have no room for another step.
+    truncated = running if condition_draws else running & goes_on(carry)
+    status = status._replace(code=jnp.where(truncated, TRUNCATED, status.code))
+    if not jax_internals.is_tracer(truncated) and np.any(truncated):
+        warnings.warn(
+            f"sf.while_loop was truncated: it reached max_steps={max_steps} with its condition "
+            "still true. Raise `max_steps`, or check `status.code` for sf.TRUNCATED.",
+            stacklevel=2,
+        )
+    _record(status, name)
+    return (carry, status) if with_status else carry
+
+
+def map(f: Callable[[Any], Any], xs: Any) -> Any:
+    """`[f(x) for x in xs]`, stacked and evaluated all at once. Sites gain a leading axis.
+
+    Write `f` for one subject, with scalar exits and branches, in place of broadcasting.
+
+    >>> import jax.numpy as jnp, scanflow as sf
+    >>> def doublings(x):
+    ...     _, status = sf.while_loop(
+    ...         lambda x: x < 100, lambda x: 2 * x, x, max_steps=9, with_status=True
+    ...     )
+    ...     return status.steps
+    >>> sf.map(doublings, jnp.array([1, 30, 200])).tolist()
+    [7, 2, 0]
+    """
+    _require_callable("sf.map", f=f)
+    flat_xs = flatten(xs, "xs")
+    context = Context("sf.map", "map", _length("sf.map", flat_xs, None))
+    return loop.run(context, lambda _, x: (None, f(x)), flatten(None, "carry"), flat_xs).ys
+
+
+def _record(status: Status, name: str | None) -> None:
+    if name is not None:
+        for field, value in status._asdict().items():
+            numpyro.deterministic(f"{name}_{field}", value)
+
+
+def _require_callable(primitive: str, **functions: Any) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise TypeError(
+                f"{primitive}: `{name}` must be a function, but got {type(function).__name__}. "
+                "Pass the function itself, without calling it."
+            )
+
+
+def _as_length(primitive: str, name: str, value: Any) -> int:
+    try:
+        length = operator.index(value)
+    except TypeError:
+        length = -1
+    if length < 0:
+        raise ValueError(
+            f"{primitive}: `{name}` fixes the shapes of the results, so it must be a non-negative "
+            f"integer known while tracing, but got {value!r}. Give an upper bound, and leave early "
+            "with sf.break_if."
+        )
+    return length
+
+
+def _length(primitive: str, xs: Flat, length: Any) -> int:
+    sizes = {} if length is None else {"`length`": _as_length(primitive, "length", length)}
+    for path, leaf in zip(xs.layout.paths, xs.leaves, strict=True):
+        if leaf.ndim == 0:
+            raise ValueError(
+                f"{primitive}: every leaf of `xs` needs a leading axis to loop over, but {path} is "
+                "a scalar. Turn a list of numbers into an array, and refer to constants from the step."
+            )
+        sizes[path] = len(leaf)
+    if not sizes:
+        raise ValueError(
+            f"{primitive}: the number of steps is unknown. Pass arrays as `xs`, or a `length`."
+        )
+    if len(set(sizes.values())) > 1:
+        listing = ", ".join(f"{size} for {path}" for path, size in sizes.items())
+        raise ValueError(
+            f"{primitive}: all of `xs` must have one length, but got {listing}. Put time first in "
+            "each array, and pad the shorter ones."
+        )
+    return next(iter(sizes.values()))

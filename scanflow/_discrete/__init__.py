@@ -1,0 +1,1 @@
+"""Summing out and decoding the discrete latents of a loop."""

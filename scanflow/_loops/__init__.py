@@ -1,0 +1,1 @@
+"""Runs a staged step over time, by the cheapest exact method. Knows no sites."""

@@ -1,0 +1,213 @@
+"""Recurrences that need no loop: how to recognise each in a step, and how to solve it.
+
+A solver returns the leaf as each step finds it, stacked, and the leaf after the last step.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from scanflow._compat import jax_internals
+from scanflow._loops.step import Leaf, Step
+from scanflow._staging.evaluate import Evaluation
+from scanflow._staging.graph import Node, Var, ancestry
+from scanflow._staging.guards import MOVES
+from scanflow._staging.trees import extend_to, is_float, zeros_of
+
+_LONGEST_REGISTER = 128
+# The operands of each move that say where the data goes. All others are data.
+_INDEX_OPERANDS = {
+    "dynamic_slice": slice(1, None),
+    "dynamic_update_slice": slice(2, None),
+    "scatter": slice(1, 2),
+}
+
+
+class Steps(Protocol):
+    """All steps at once, as far as the leaves solved so far allow."""
+
+    def series(self, targets: list[Var]) -> list[Any]: ...
+
+    def as_function_of(self, leaf: Leaf, use: Callable[[Callable[[Any], Any]], Any]) -> Any: ...
+
+
+class ClosedForm(NamedTuple):
+    description: str
+    solve: Callable[[Steps, Leaf, Any], tuple[Any, Any]]
+
+
+def prefers_depth() -> bool:
+    """Whether more arithmetic in fewer sequential steps is the better trade on this device."""
+    return jax.default_backend() != "cpu"
+
+
+def find_closed_form(step: Step, leaf: Leaf) -> ClosedForm | None:
+    """How to solve `leaf` without a loop, once the other leaves that it reads are known."""
+    dependent = step.graph.descendants([leaf.old])
+    if leaf.new not in dependent:
+        return ClosedForm("follows from the step before", _solve_shift)
+    path = [node for node in ancestry([leaf.new])[0] if node.outputs[0] in dependent]
+    if jax.dtypes.issubdtype(leaf.old.dtype, jax.dtypes.extended):
+        return None
+    return (
+        _as_hold(step, leaf, dependent)
+        or _as_register(step, leaf, path, dependent)
+        or _as_affine(step, leaf, path, dependent)
+    )
+
+
+def _delayed(init: Any, updates: Any) -> tuple[Any, Any]:
+    return jnp.concatenate([init[None], updates[:-1]]), updates[-1]
+
+
+def _solve_shift(steps: Steps, leaf: Leaf, init: Any) -> tuple[Any, Any]:
+    return _delayed(init, steps.series([leaf.new])[0])
+
+
+def _is_relabelling(node: Node) -> bool:
+    same_type = all(v.shape == node.outputs[0].shape for v in node.inputs) and all(
+        v.dtype == node.outputs[0].dtype for v in node.inputs
+    )
+    return same_type and node.name in ("convert_element_type", "copy", "reshape")
+
+
+def _plain(var: Var) -> Var:
+    return _plain(var.node.inputs[0]) if var.node and _is_relabelling(var.node) else var
+
+
+def _as_hold(step: Step, leaf: Leaf, dependent: set[Var]) -> ClosedForm | None:
+    """`where(write, value, old)`: the leaf is the last value written."""
+    node = _plain(leaf.new).node
+    if node is None or node.name != "select_n" or node.inputs[0].dtype != bool:
+        return None
+    chooser, *cases = node.inputs
+    keeps = [_plain(case) is leaf.old for case in cases]
+    value = cases[keeps[0]]
+    if sum(keeps) != 1 or chooser in dependent or value in dependent:
+        return None
+
+    def solve(steps: Steps, leaf: Leaf, init: Any) -> tuple[Any, Any]:
+        chosen, values = steps.series([chooser, value])
+        writes = jnp.broadcast_to(extend_to(chosen == keeps[0], values.ndim), values.shape)
+        time = extend_to(jnp.arange(len(values)), values.ndim)
+        if value not in step.varying:
+            written = time >= jnp.where(writes, time, len(values)).min(0)
+            return _delayed(init, jnp.where(written, values, init))
+        times = jnp.where(writes, time, -1)
+        last = times.max(0, keepdims=True) if leaf.freezes else lax.cummax(times)
+        held = jnp.where(last < 0, init, jnp.take_along_axis(values, last, 0, mode="clip"))
+        return _delayed(init, jnp.where(writes, values, held))
+
+    return ClosedForm("holds the last value written", solve)
+
+
+def _as_register(
+    step: Step, leaf: Leaf, path: list[Node], dependent: set[Var]
+) -> ClosedForm | None:
+    """Only moves of data, which push every old element out within a few steps."""
+    source = _copied_from(step, leaf, path, dependent)
+    if source is None:
+        return None
+    # For each element, the elements that held its value 0, 1, ... steps earlier.
+    chains = [np.arange(source.size)]
+    while (chains[-1] >= 0).any():
+        if len(chains) > _LONGEST_REGISTER:
+            return None
+        chains.append(np.where(chains[-1] >= 0, source[chains[-1]], -1))
+    return ClosedForm("is a shift register", partial(_solve_register, np.stack(chains[:-1])))
+
+
+def _copied_from(step: Step, leaf: Leaf, path: list[Node], dependent: set[Var]) -> Any:
+    """The flat index in the old leaf of each element of the new one; -1 for a fresh element."""
+    constants = step.graph.constants
+    for node in path:
+        indices = node.inputs[_INDEX_OPERANDS.get(node.name, slice(0))]
+        is_move = node.name in MOVES - {"gather", "convert_element_type"} or _is_relabelling(node)
+        roots = ancestry(indices)[1]
+        if not is_move or any(
+            v not in constants or jax_internals.is_tracer(constants[v]) for v in roots
+        ):
+            return None
+    with jax.ensure_compile_time_eval():
+        ids: dict[Var, Any] = {
+            leaf.old: np.arange(leaf.old.size, dtype="int32").reshape(leaf.old.shape)
+        }
+        for node in path:
+            indices = node.inputs[_INDEX_OPERANDS.get(node.name, slice(0))]
+            ids |= zip(
+                indices, Evaluation(step.graph, {}, indices, in_loop=True)(indices), strict=True
+            )
+            inputs = [ids.get(var, np.full(var.shape, -1, "int32")) for var in node.inputs]
+            results = inputs if _is_relabelling(node) else node.bind(inputs)
+            ids |= zip(node.outputs, results, strict=True)
+    return np.ravel(ids[leaf.new])
+
+
+def _solve_register(chains: np.ndarray, steps: Steps, leaf: Leaf, init: Any) -> tuple[Any, Any]:
+    fresh = steps.as_function_of(leaf, lambda update: update(zeros_of(init)))
+    length = len(fresh)
+    fresh = fresh.reshape(length, -1)
+    ages = (chains >= 0).sum(0)
+    order = np.argsort(ages, kind="stable")
+    columns = []
+    for age in np.unique(ages):
+        chain = chains[:age, ages == age]
+        history = jnp.concatenate([init.ravel()[chain], _columns(fresh, chain[-1])])
+        columns.append(history[: length + 1])
+    states = _columns(jnp.concatenate(columns, 1), np.argsort(order))
+    states = states.reshape(length + 1, *init.shape)
+    return states[:-1], states[-1]
+
+
+def _columns(table: Any, indices: np.ndarray) -> Any:
+    is_run = (np.diff(indices) == 1).all()  # a slice is far cheaper than a gather
+    return table[:, indices[0] : indices[-1] + 1] if is_run else table[:, indices]
+
+
+def _as_affine(step: Step, leaf: Leaf, path: list[Node], dependent: set[Var]) -> ClosedForm | None:
+    """`a * old + b`, element by element."""
+    is_sum = True
+    for node in path:
+        reads = [var in dependent for var in node.inputs]
+        if node.outputs[0].shape != leaf.old.shape:
+            return None
+        if node.name == "select_n" and not reads[0]:
+            is_sum &= all(reads[1:])
+        elif node.name in ("add", "sub"):
+            is_sum &= reads == [True, False] or (node.name == "add" and reads == [False, True])
+        elif node.name == "neg" or (node.name == "mul" and sum(reads) == 1):
+            is_sum = False
+        elif node.name == "div" and not reads[1]:
+            is_sum = False
+        elif not _is_relabelling(node):
+            return None
+    # On a CPU a loop is as fast as a prefix sum, and rounds as the Python program does.
+    others = [*step.outputs, *(other.new for other in step.leaves if other is not leaf)]
+    only_total_is_used = dependent.isdisjoint(others)
+    if is_sum and (not is_float(leaf.old) or only_total_is_used or prefers_depth()):
+        return ClosedForm("is a running sum", _solve_sum)
+    if is_float(leaf.old) and prefers_depth():
+        return ClosedForm("is a linear recurrence, solved by an associative scan", _solve_affine)
+    return None
+
+
+def _solve_sum(steps: Steps, leaf: Leaf, init: Any) -> tuple[Any, Any]:
+    terms = steps.as_function_of(leaf, lambda update: update(zeros_of(init)))
+    totals, _ = _delayed(init, init + lax.cumsum(terms))
+    return totals, init + terms.sum(0, dtype=init.dtype)
+
+
+def _solve_affine(steps: Steps, leaf: Leaf, init: Any) -> tuple[Any, Any]:
+    at_zero = (zeros_of(init),), (jnp.ones_like(init),)
+    offsets, slopes = steps.as_function_of(leaf, lambda update: jax.jvp(update, *at_zero))
+
+    def compose(first: Any, second: Any) -> Any:
+        return second[0] * first[0], second[0] * first[1] + second[1]
+
+    offsets = offsets.at[0].add(slopes[0] * init)
+    return _delayed(init, lax.associative_scan(compose, (slopes, offsets))[1])

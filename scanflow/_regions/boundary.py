@@ -1,0 +1,85 @@
+"""Params, mutables and plates have no time axis, so they are sent once, outside the frame."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpyro.primitives import Messenger
+
+from scanflow._compat.numpyro_internals import Message, apply_stack
+from scanflow._regions.frame import FRAMES, Context, Frame
+from scanflow._regions.proxies import planned_shape
+from scanflow._staging.trees import leaves_of
+
+
+class Boundary(Messenger):
+    """The innermost handler when a frame begins."""
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__()
+        self.frame = frame
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] not in ("param", "mutable", "plate"):
+            return
+        msg["stop"] = True
+        context = self.frame.context
+        question = (msg["type"], msg["name"])
+        if question not in context.answers:
+            request = self._request(msg)
+            if any(map(self.frame.owns, leaves_of(request))):
+                # The initial value is known only once this trace is over; until then, use it as is.
+                self.frame.postponed.append((question, request))
+                return
+            ask_outside(context, question, request)
+        answer = context.answers.get(question)
+        if answer is None:  # a lookup of a param that does not exist yet
+            msg["fn"] = lambda *args, **kwargs: None
+            return
+        msg["value"] = answer["value"]
+        if msg["type"] == "plate":
+            msg["cond_indep_stack"] = msg["cond_indep_stack"] + answer["cond_indep_stack"]
+        elif msg["type"] == "mutable":
+            self._lend(msg)
+
+    def _request(self, msg: Message) -> Message:
+        request = {key: value for key, value in msg.items() if key != "stop"}
+        request["kwargs"] = dict(msg["kwargs"])
+        if "cond_indep_stack" in msg:
+            is_plate = msg["type"] == "plate"
+            request["cond_indep_stack"] = [] if is_plate else list(msg["cond_indep_stack"])
+        if leaves_of(msg.get("scale")):  # it may vary by step, and nothing reads it here
+            request["scale"] = None
+            request.pop("plate_to_scale", None)
+        if msg["type"] == "plate" and msg["args"][1] in (None, msg["args"][0]):
+            with self.frame.context.outside():
+                request["value"] = jnp.arange(msg["args"][0])
+        return request
+
+    def _lend(self, msg: Message) -> None:
+        name, state = msg["name"], jax.tree.map(lambda leaf: leaf, msg["value"])
+        before = jax.tree.leaves(state)
+        msg["value"] = state
+
+        def check_unchanged() -> None:
+            if list(map(id, jax.tree.leaves(state))) != list(map(id, before)):
+                raise ValueError(
+                    f"mutable site '{name}' was changed inside {self.frame.context.primitive}, where "
+                    "it can only be read. Return the new state in the carry or as an output, and "
+                    "store it afterwards."
+                )
+
+        self.frame.checks.append(check_unchanged)
+
+    def postprocess_message(self, msg: Message) -> None:
+        if msg["type"] == "sample":
+            shape = planned_shape(msg)
+            for frame in FRAMES:
+                frame.site_shapes[msg["name"]] = shape
+
+
+def ask_outside(context: Context, question: Any, request: Message) -> None:
+    with context.outside():
+        answer = apply_stack(request)
+    if answer["value"] is not None:
+        context.answers[question] = answer

@@ -1,0 +1,98 @@
+"""How an element-wise mask lines up with sites, carries and outputs."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from scanflow._compat import numpyro_internals
+from scanflow._regions.proxies import enum_handler
+from scanflow._staging.trees import extend_to, fits
+
+AMBIGUOUS_REMEDY = "Broadcast it to those axes, move it outside, or write the model for one element and use sf.map."
+
+
+def as_predicate(value: Any, what: str) -> Any:
+    if callable(value) or value is None or isinstance(value, (str, tuple, dict)):
+        raise TypeError(
+            f"{what} must be a boolean or an array of booleans, but got {type(value).__name__}. "
+            "Pass the result of a comparison."
+        )
+    value = jnp.asarray(value)
+    if jnp.issubdtype(value.dtype, jnp.inexact):
+        raise TypeError(
+            f"{what} must be boolean or integer, but has dtype {value.dtype}. Write a comparison, "
+            "such as `x > 0`."
+        )
+    return value.astype(bool)
+
+
+def is_enumerated(mask: Any) -> bool:
+    """Whether `mask` has axes along which NumPyro enumerates a variable."""
+    enum = enum_handler()
+    if enum is None or mask is None:
+        return False
+    dims = range(-mask.ndim, -numpyro_internals.plate_rank(enum))
+    return any(mask.shape[dim] > 1 and numpyro_internals.is_enumerated_axis(dim) for dim in dims)
+
+
+def common_shape(first: tuple, second: tuple, what: str) -> tuple:
+    """The shape of two predicates taken together."""
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    agree = all(1 in pair or pair[0] == pair[1] for pair in pairs)
+    if agree and (not first or not second or len(first) == len(second) or enum_handler()):
+        return jnp.broadcast_shapes(first, second)
+    raise ValueError(
+        f"{what} has shape {second}, which does not fit the shape {first} of the predicates before "
+        "it. Element-wise predicates need the same axes; reshape one of them."
+    )
+
+
+def for_site(mask: Any, batch_shape: tuple, plate_dims: frozenset[int], name: str) -> Any:
+    """`mask`, checked to line up with a site's batch axes as `handlers.mask` would."""
+    if mask.size == 1:
+        return mask.reshape(())
+    if is_enumerated(mask):
+        return mask
+    undeclared = [
+        d for d in range(-len(batch_shape), 0) if d not in plate_dims and batch_shape[d] > 1
+    ]
+    if not fits(mask.shape, batch_shape):
+        raise ValueError(
+            f"site '{name}' has batch shape {batch_shape}, without the axes of the element-wise "
+            f"predicate of shape {mask.shape}, so it is ambiguous which elements reach it. "
+            + AMBIGUOUS_REMEDY
+        )
+    if undeclared and -undeclared[0] > mask.ndim and enum_handler() is None:
+        raise ValueError(
+            f"site '{name}' has batch shape {batch_shape}, but the element-wise predicate has shape "
+            f"{mask.shape}. It needs one axis for each batch axis that no plate declares, as (N, 1) "
+            "has for (N, D). Add axes to the predicate, or use plates, `.to_event()` or sf.map."
+        )
+    return mask
+
+
+def leading_part(mask: Any) -> Any:
+    shape = mask.shape
+    while shape and shape[-1] == 1:
+        shape = shape[:-1]
+    return mask.reshape(shape)
+
+
+def for_leaf(mask: Any, shape: tuple) -> Any:
+    """`mask`, lined up with the leading axes of an array; None if the array lacks them."""
+    if is_enumerated(mask):
+        return extend_to(mask, mask.ndim + _event_rank(mask, shape))
+    mask = leading_part(mask)
+    if mask.ndim > len(shape) or not fits(mask.shape, shape[: mask.ndim]):
+        return None
+    return extend_to(mask, len(shape)) if mask.ndim else mask
+
+
+def _event_rank(mask: Any, shape: tuple) -> int:
+    """Enumerated axes are counted from the right, so find the fewest axes that are not batch."""
+    for rank in range(len(shape)):
+        pairs = zip(reversed(shape[: len(shape) - rank]), reversed(np.shape(mask)), strict=False)
+        if all(1 in pair or pair[0] == pair[1] for pair in pairs):
+            return rank
+    return len(shape)

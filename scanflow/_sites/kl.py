@@ -1,0 +1,84 @@
+"""Analytic KL divergences between sites, entry by entry, for `TraceMeanField_ELBO`."""
+
+import copy
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import distributions as dist
+from numpyro.distributions import Distribution, constraints, kl_divergence
+
+from scanflow._sites.distribution import SiteDistribution
+from scanflow._sites.layers import Branched, Reached, Stacked, with_valid_parameters
+from scanflow._staging.evaluate import call_where
+from scanflow._staging.trees import leaves_of, zero_unless
+
+
+def _site_kl(q: Distribution, p: Distribution) -> Any:
+    """Analytic where both are live; elsewhere the difference of the densities of the draw."""
+    sites = [fn for fn in (q, p) if isinstance(fn, SiteDistribution)]
+    analytic = _kl(*(fn.entries if isinstance(fn, SiteDistribution) else fn for fn in (q, p)))
+    masks = [site.live for site in sites if site.live is not None]
+    if not masks:
+        return analytic
+    q_term, p_term = (fn.log_prob(getattr(fn, "own_value", sites[0].own_value)) for fn in (q, p))
+    return jnp.where(reduce(jnp.logical_and, masks), analytic, q_term - p_term)
+
+
+def _kl(q: Distribution, p: Distribution) -> Any:
+    for fn, against in ((q, lambda part: _kl(part, p)), (p, lambda part: _kl(q, part))):
+        if isinstance(fn, Branched):
+            return sum(map(against, fn.options))
+        if isinstance(fn, Reached):
+            return _where_reached(fn, against)
+    if not isinstance(q, Stacked) and not isinstance(p, Stacked):
+        return jnp.broadcast_to(
+            kl_divergence(q, p), jnp.broadcast_shapes(q.batch_shape, p.batch_shape)
+        )
+    if q.shape() != p.shape():
+        raise NotImplementedError
+    (q_arrays, q_axes, q_step), (p_arrays, p_axes, p_step) = _by_step(q), _by_step(p)
+    return jax.vmap(
+        lambda a, b: _kl(q_step(a), p_step(b)), (q_axes, p_axes), axis_size=q.batch_shape[0]
+    )(q_arrays, p_arrays)
+
+
+def _where_reached(fn: Reached, against: Callable[[Distribution], Any]) -> Any:
+    def divergence() -> Any:
+        return against(with_valid_parameters(fn.base, fn.live) if fn.live.size > 1 else fn.base)
+
+    return zero_unless(fn.live, call_where(fn.live, divergence))
+
+
+def _by_step(fn: Distribution) -> tuple[Any, Any, Callable[[Any], Distribution]]:
+    """The arrays of a distribution over a series, their time axes, and a maker of one step."""
+    if isinstance(fn, Stacked):
+        return list(fn.leaves), list(fn.axes), fn.template.fill
+    base = fn
+    while isinstance(base, (dist.Independent, dist.ExpandedDistribution)):
+        base = base.base_dist
+    batch_shape = fn.shape()[: len(fn.shape()) - base.event_dim]
+    arrays = base.get_args()
+    others = {name: value for name, value in vars(base).items() if name not in arrays}
+    if leaves_of(others) or any(map(constraints.is_dependent, base.arg_constraints.values())):
+        raise NotImplementedError  # NumPyro then estimates the divergence from the draw
+    for name, value in arrays.items():
+        event_shape = np.shape(value)[np.ndim(value) - base.arg_constraints[name].event_dim :]
+        arrays[name] = jnp.broadcast_to(value, batch_shape + event_shape)
+
+    def one_step(arguments: dict[str, Any]) -> Distribution:
+        step = copy.copy(base)
+        vars(step).update(arguments)
+        Distribution.__init__(step, batch_shape[1:], base.event_shape)
+        return step.to_event(fn.event_dim - base.event_dim)
+
+    return arrays, 0, one_step
+
+
+for _other in (SiteDistribution, Distribution, dist.ExpandedDistribution):
+    kl_divergence.add((SiteDistribution, _other), _site_kl)
+    kl_divergence.add((_other, SiteDistribution), _site_kl)
+kl_divergence.add((dist.Delta, SiteDistribution), lambda q, p: q.log_density - p.log_prob(q.v))

@@ -1,0 +1,161 @@
+"""A site's distribution, wrapped once for each loop, exit and branch around it.
+
+Each layer keeps the distribution of one step or branch as the user built it, so it works for any
+class, and it never has to guess which axis of a parameter is time.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpyro import distributions as dist
+from numpyro.distributions import Distribution, constraints
+
+from scanflow._staging.evaluate import call_where
+from scanflow._staging.trees import Template, extend_to, fits, with_rank, zero_unless
+
+
+class Stacked(Distribution):
+    """One distribution per step. A parameter that does not vary in time is stored once."""
+
+    pytree_data_fields = ("leaves",)
+    pytree_aux_fields = ("template", "axes")
+
+    def __init__(self, template: Template, leaves: list[Any], axes: tuple, length: int) -> None:
+        self.template, self.leaves, self.axes = template, leaves, axes
+        step = template.skeleton
+        super().__init__((length, *step.batch_shape), step.event_shape)
+
+    def map(self, fn: Callable[..., Any], *args: Any, axis: int = 0) -> Any:
+        """`fn(step, *args)` for every step; time is `axis` of the arguments and of the result."""
+        return jax.vmap(
+            lambda leaves, args: fn(self.template.fill(leaves), *args),
+            in_axes=(list(self.axes), axis),
+            out_axes=axis,
+            axis_size=self.batch_shape[0],
+        )(list(self.leaves), args)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        value = jnp.broadcast_to(value, jnp.broadcast_shapes(jnp.shape(value), self.shape()))
+        return self.map(
+            lambda step, x: step.log_prob(x), value, axis=value.ndim - len(self.shape())
+        )
+
+    def sample(self, key: Any, sample_shape: tuple = ()) -> Any:
+        keys = jax.random.split(key, self.batch_shape[0])
+        draws = self.map(lambda step, key: step.sample(key, sample_shape), keys)
+        return jnp.moveaxis(draws, 0, len(sample_shape))
+
+
+class Reached(Distribution):
+    """`base` where `live` holds. Elsewhere the density is 1, whatever `base` would compute."""
+
+    pytree_data_fields = ("base", "live")
+
+    def __init__(self, base: Distribution, live: Any) -> None:
+        self.base, self.live = base, live
+        super().__init__(base.batch_shape, base.event_shape)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        unmasked = call_where(self.live, lambda: log_prob_at_live(self.base, value, self.live))
+        return zero_unless(self.live, unmasked)
+
+    def sample(self, key: Any, sample_shape: tuple = ()) -> Any:
+        return self.base.sample(key, sample_shape)
+
+
+class Branched(Distribution):
+    """The distributions that one site has in several branches, at most one of them live."""
+
+    pytree_data_fields = ("options",)
+
+    def __init__(self, options: Sequence[Reached]) -> None:
+        self.options = list(options)
+        shape = jnp.broadcast_shapes(*(option.batch_shape for option in options))
+        super().__init__(shape, options[0].event_shape)
+
+    def choose(self, values: Sequence[Any]) -> Any:
+        masks = [with_event_axes(option.live, len(self.event_shape)) for option in self.options]
+        return first_where(masks, values)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        return sum(option.log_prob(value) for option in self.options)
+
+    def sample(self, key: Any, sample_shape: tuple = ()) -> Any:
+        return self.choose([option.sample(key, sample_shape) for option in self.options])
+
+
+def with_event_axes(mask: Any, event_rank: int) -> Any:
+    return extend_to(mask, np.ndim(mask) + event_rank)
+
+
+def first_where(masks: Sequence[Any], values: Sequence[Any]) -> Any:
+    """The value whose mask holds, and the first one where none does."""
+    result = values[0]
+    for mask, value in zip(masks[1:], values[1:], strict=True):
+        result = result if value is result else jnp.where(mask, value, result)
+    return result
+
+
+def each_entry(fn: Distribution, read: Callable[[Distribution], Any]) -> Any:
+    """What `read` gives for the user's distribution, at every step and in the branch taken."""
+    if isinstance(fn, Stacked):
+        return fn.map(lambda step: each_entry(step, read))
+    if isinstance(fn, Branched):
+        return fn.choose([each_entry(option, read) for option in fn.options])
+    return each_entry(fn.base, read) if isinstance(fn, Reached) else read(fn)
+
+
+def unwrapped(fn: Distribution) -> Distribution:
+    while isinstance(fn, (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)):
+        fn = fn.base_dist
+    return fn
+
+
+def log_prob_at_live(fn: Distribution, value: Any, live: Any, intermediates: Any = None) -> Any:
+    """A log density that is right at live elements, and finite at dead ones if it can be made so."""
+    if np.size(live) > 1:
+        fn = with_valid_parameters(fn, live)
+        with suppress(NotImplementedError, AttributeError):  # a support need not offer a point
+            feasible = lax.stop_gradient(fn.support.feasible_like(value)).astype(value.dtype)
+            value = jnp.where(with_event_axes(live, fn.event_dim), value, feasible)
+    elif intermediates:
+        return fn.log_prob(value, intermediates)
+    return fn.log_prob(value)
+
+
+def with_valid_parameters(fn: Distribution, live: Any) -> Distribution:
+    """A copy of `fn` in which each parameter that only dead elements read has a harmless value."""
+    clone = copy.copy(fn)
+    for name, value in vars(fn).items():
+        constraint = fn.arg_constraints.get(name)
+        if isinstance(value, Distribution):
+            # These two have their child's last batch axes inside their own event.
+            absorbs = isinstance(fn, (dist.Independent, dist.MixtureSameFamily))
+            extra = len(value.batch_shape) - len(fn.batch_shape) if absorbs else 0
+            if absorbs or (
+                value.event_shape == fn.event_shape and fits(value.batch_shape, fn.batch_shape)
+            ):
+                setattr(clone, name, with_valid_parameters(value, with_event_axes(live, extra)))
+        elif (
+            constraint and not constraints.is_dependent(constraint) and isinstance(value, jax.Array)
+        ):
+            shape = value.shape[: value.ndim - constraint.event_dim]
+            if np.prod(shape) > 1 and fits(shape, fn.batch_shape):
+                with suppress(NotImplementedError):
+                    feasible = jnp.asarray(constraint.feasible_like(value), value.dtype)
+                    read = with_event_axes(_any_within(live, shape), constraint.event_dim)
+                    setattr(clone, name, jnp.where(read, value, feasible))
+    return clone
+
+
+def _any_within(mask: Any, shape: tuple[int, ...]) -> Any:
+    """`mask`, reduced over the axes along which an array of `shape` is broadcast."""
+    mask = with_rank(mask, len(shape))
+    mask = mask.any(tuple(range(mask.ndim - len(shape))))
+    return mask.any(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)

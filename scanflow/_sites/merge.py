@@ -1,0 +1,113 @@
+"""Joining the records of a site that several branches hold."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import biject_to
+
+from scanflow._sites import supports
+from scanflow._sites.layers import Branched, first_where, with_event_axes
+from scanflow._sites.record import Site
+from scanflow._staging.trees import extend_to, leaves_of
+
+
+def merge_sites(branches: dict[str, Sequence[Site]], primitive: str, broadcast: bool) -> list[Site]:
+    """One record per site. With `broadcast`, shapes may differ by enumerated axes."""
+    groups: dict[Any, dict[str, Site]] = {}
+    for label, sites in branches.items():
+        for site in sites:
+            groups.setdefault((site.info.name, *map(id, site.info.observers)), {})[label] = site
+    merged = []
+    for group in groups.values():
+        first, *others = group.values()
+        if others:
+            _check_alike(group, primitive, broadcast)
+            first = (_merge_samples if first.info.is_sample else _merge_deterministic)(
+                [first, *others]
+            )
+        merged.append(first)
+    return merged
+
+
+def _unconstrained_shape(site: Site) -> Any:
+    try:
+        return biject_to(site.support).inverse_shape(site.value.shape)[site.batch_rank :]
+    except NotImplementedError:
+        return ()
+
+
+def _check_alike(group: dict[str, Site], primitive: str, broadcast: bool) -> None:
+    first = next(iter(group.values()))
+    rules: dict[str, Callable[[Site], Any]] = {
+        "kind": lambda s: (
+            ("observed", "latent")[s.info.is_latent] if s.info.is_sample else "deterministic"
+        ),
+        "number of loops around it": lambda s: s.info.time_rank,
+        "structure": lambda s: jax.tree.structure(s.value),
+    }
+    if not broadcast:
+        rules["shape"] = lambda s: ", ".join(str(x.shape) for x in leaves_of(s.value))
+    if first.info.is_sample:
+        rules["event shape"] = lambda s: s.fn.event_shape
+        rules["kind of support"] = lambda s: ("continuous", "discrete")[
+            bool(s.support and s.support.is_discrete)
+        ]
+    if first.info.is_latent:
+        rules["unconstrained event shape"] = _unconstrained_shape
+    for quality, read in rules.items():
+        found = {label: str(read(site)) for label, site in group.items()}
+        if len(set(found.values())) > 1:
+            listing = " and ".join(f"{text} in {label}" for label, text in found.items())
+            raise ValueError(
+                f"{primitive}: a site that several branches hold must have one {quality}, but "
+                f"'{first.info.name}' has {listing}. Make them agree, or give the sites different "
+                "names."
+            )
+
+
+def _merge_deterministic(sites: list[Site]) -> Site:
+    def choose(*values: Any) -> Any:
+        if not isinstance(values[0], jax.Array):
+            return values[0]
+        return first_where(
+            [extend_to(s.live, x.ndim) for s, x in zip(sites, values, strict=True)], values
+        )
+
+    rank = max(site.live.ndim for site in sites)
+    live = reduce(jnp.logical_or, (extend_to(site.live, rank) for site in sites))
+    return sites[0]._replace(value=jax.tree.map(choose, *(s.value for s in sites)), live=live)
+
+
+def _merge_samples(sites: list[Site]) -> Site:
+    # Dead entries take the first support, which must then admit every value.
+    sizes = [0 if site.info.choices is None else len(site.info.choices) for site in sites]
+    sites = [sites[i] for i in np.argsort(np.negative(sizes), kind="stable")]
+    first, fn = sites[0], Branched([site.fn for site in sites])
+    masks = [option.live for option in fn.options]
+
+    def agreed(field: str, merge: Callable[[list[Any]], Any]) -> Any:
+        values = [getattr(site, field) for site in sites]
+        return None if any(value is None for value in values) else merge(values)
+
+    scales = [1.0 if site.scale is None else site.scale for site in sites]
+    same_scale = all(isinstance(s, (int, float)) and s == scales[0] for s in scales)
+    value_masks = [with_event_axes(mask, fn.event_dim) for mask in masks]
+    choices = [site.info.choices for site in sites]
+    merged = first._replace(
+        fn=fn,
+        value=fn.choose([site.value for site in sites]),
+        live=reduce(jnp.logical_or, (site.live for site in sites)),
+        log_prob=agreed("log_prob", sum),
+        support=agreed("support", lambda all_: supports.either(masks, all_, fn.event_dim)),
+        scale=first.scale if same_scale else first_where(masks, scales),
+        given=agreed("given", lambda values: first_where(value_masks, values)),
+        unconstrained=agreed("unconstrained", lambda values: values[0]),
+    )
+    return merged.with_info(
+        has_rsample=all(site.info.has_rsample for site in sites),
+        choices=None if any(x is None for x in choices) else reduce(np.union1d, choices),
+    )

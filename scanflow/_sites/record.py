@@ -1,0 +1,182 @@
+"""The record of one site on its way out of steps and branches, towards a trace."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution
+
+from scanflow._compat.numpyro_internals import Handler, Message
+from scanflow._sites import supports
+from scanflow._sites.layers import Stacked, log_prob_at_live, unwrapped
+from scanflow._staging.graph import Var
+from scanflow._staging.trees import Template, map_leaves, with_rank
+
+NOTES = "_scanflow_notes"
+_NUMBERS = (np.ndarray, np.generic, int, float, complex)
+_OWN_FIELDS = frozenset(
+    {NOTES, "_original", "fn", "value", "scale", "intermediates", "stop", "done"}
+)
+
+
+@dataclass
+class Notes:
+    """What the handlers did to a message that the message itself does not show."""
+
+    given: Any = None  # a value from outside, which dead entries keep too
+    prefixes: list[tuple[Any, Any]] = field(default_factory=list)  # (applies, value), short series
+    is_given: Any = None  # where `given` applies, if not everywhere
+    counts: Any = None  # where a short observation adds to the density
+    unconstrained: Any = None
+    is_gibbs_state: bool = False
+    is_summed_out: bool = False
+    guide: Distribution | None = None  # the replayed site's distribution
+    dead_key: Any = None
+
+
+def notes_of(message: Message) -> Notes:
+    return message.setdefault(NOTES, Notes())
+
+
+@dataclass(frozen=True)
+class Info:
+    """The part of a site that is the same at every step."""
+
+    name: str
+    observers: tuple[Handler, ...]
+    plate_dims: frozenset[int]
+    time_rank: int = 0
+    is_sample: bool = False
+    is_latent: bool = False
+    is_summed_out: bool = False
+    family: str = ""
+    has_rsample: bool = False
+    choices: np.ndarray | None = None
+    guide: Distribution | None = None
+    dead_key: Any = None
+
+
+class Site(NamedTuple):
+    info: Info
+    message: Message  # the fields that have no entry below
+    value: Any
+    # None if certainly live. Lines up with a sample's batch, and a deterministic's leading axes.
+    live: Any = None
+    fn: Any = None
+    log_prob: Any = None  # of `value`, and 0 where dead
+    support: Any = None
+    scale: Any = None
+    given: Any = None
+    is_given: Any = None
+    unconstrained: Any = None
+
+    @property
+    def batch_rank(self) -> int:
+        return len(self.fn.batch_shape)
+
+    def with_info(self, **changes: Any) -> "Site":
+        return self._replace(info=replace(self.info, **changes))
+
+
+def full_shape(message: Message) -> tuple[int, ...]:
+    """The shape of a sample site: that of its distribution and its value, broadcast."""
+    shape = message["fn"].shape(message["kwargs"].get("sample_shape", ()))
+    try:
+        return jnp.broadcast_shapes(
+            shape, () if message["value"] is None else np.shape(message["value"])
+        )
+    except ValueError:
+        raise ValueError(
+            f"site '{message['name']}': a value must broadcast with its distribution, but in one "
+            f"step or branch the value has shape {np.shape(message['value'])} and the distribution "
+            f"{shape}. Pass one step's data as `obs`, through `xs`."
+        ) from None
+
+
+def site_from_message(message: Message, observers: Sequence[Handler], live: Any) -> Site:
+    """The record of a site that has just run, and whose elements are live where `live` holds."""
+    notes = notes_of(message)
+    plate_dims = frozenset(frame.dim for frame in message.get("cond_indep_stack", ()))
+    info = Info(message["name"], tuple(observers), plate_dims)
+    rest = {key: value for key, value in message.items() if key not in _OWN_FIELDS}
+    if message["type"] == "deterministic":
+        return Site(info, rest, map_leaves(jnp.asarray, message["value"], _NUMBERS))
+
+    shape, fn = full_shape(message), message["fn"]
+    batch_shape = shape[: len(shape) - fn.event_dim]
+    value = jnp.broadcast_to(jnp.asarray(message["value"]), shape)
+    fn = fn if fn.batch_shape == batch_shape else fn.expand(batch_shape)
+    log_prob = support = None
+    with suppress(NotImplementedError):  # a distribution may offer draws alone
+        log_prob = log_prob_at_live(fn, value, live, message["intermediates"])
+        log_prob = jnp.broadcast_to(log_prob, batch_shape)
+    with suppress(NotImplementedError):
+        support = fn.support
+
+    is_latent = not message["is_observed"] or notes.is_gibbs_state
+    was_drawn = message["kwargs"].get("rng_key") is not None
+    given = notes.given if notes.given is not None or was_drawn else value
+    rest["kwargs"] = {**message["kwargs"], "rng_key": None, "sample_shape": ()}
+    info = replace(
+        info,
+        is_sample=True,
+        is_latent=is_latent,
+        is_summed_out=notes.is_summed_out,
+        family=type(unwrapped(fn)).__name__,
+        has_rsample=fn.has_rsample,
+        choices=choices_of(fn) if is_latent else None,
+        guide=notes.guide,
+        dead_key=notes.dead_key,
+    )
+    site = Site(info, rest, value, None, fn, log_prob, support, message["scale"])
+    if is_latent and given is not None:
+        given = jnp.broadcast_to(given, shape)
+        site = site._replace(
+            given=given, is_given=notes.is_given, unconstrained=notes.unconstrained
+        )
+    return site
+
+
+def choices_of(fn: Distribution) -> np.ndarray | None:
+    """The values of an enumerable distribution, if they are known while tracing."""
+    unknown = (NotImplementedError, jax.errors.JAXTypeError)
+    with suppress(*unknown), jax.ensure_compile_time_eval():
+        if fn.has_enumerate_support and not fn.event_shape:
+            return np.ravel(unwrapped(fn).enumerate_support(expand=False))
+    return None
+
+
+def stackable(site: Site) -> Site:
+    """`site` with every array at full rank, so that a new leading axis keeps them lined up."""
+    if not site.info.is_sample:
+        return site
+    rank = site.batch_rank
+    return site._replace(
+        live=map_leaves(lambda mask: with_rank(mask, rank), site.live),
+        is_given=map_leaves(lambda mask: with_rank(mask, rank), site.is_given),
+        scale=map_leaves(lambda scale: with_rank(scale, rank), site.scale),
+        support=site.support and supports.stackable(site.support, site.value.ndim),
+    )
+
+
+def stack_site(
+    site: Site, length: int, series: Callable[[Var], Any], fixed: Callable[[Var], Any]
+) -> Site:
+    """A step's site over all steps. `fixed` gives a value that never varies, and else None."""
+
+    def compact(var: Var) -> Any:
+        value = fixed(var)
+        return series(var) if value is None else value
+
+    stacked = map_leaves(series, site._replace(message={}, fn=None, support=None, scale=None), Var)
+    if site.info.is_sample:
+        template, leaves = Template.split(site.fn, Var)
+        axes = tuple(0 if fixed(var) is None else None for var in leaves)
+        stacked = stacked._replace(fn=Stacked(template, list(map(compact, leaves)), axes, length))
+    message, support, scale = map_leaves(compact, (site.message, site.support, site.scale), Var)
+    stacked = stacked._replace(message=message, support=support, scale=scale)
+    return stacked.with_info(time_rank=site.info.time_rank + 1)
