@@ -6,6 +6,7 @@ from scanflow._control.early_return import Result, early_return
 from scanflow._control.exits import break_if, continue_if, return_if
 from scanflow._control.loop import Status
 from scanflow._control.scan import TRUNCATED, map, scan, while_loop
+from scanflow._discrete.decode import sample_states, smooth, viterbi
 from scanflow._divide import safe_divide
 from scanflow._sites.publish import live
 
@@ -22,7 +23,10 @@ __all__ = [
     "map",
     "return_if",
     "safe_divide",
+    "sample_states",
     "scan",
+    "smooth",
     "switch",
+    "viterbi",
     "while_loop",
 ]

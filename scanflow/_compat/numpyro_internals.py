@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from numpyro import handlers, primitives
-from numpyro.distributions import Distribution, MaskedDistribution, biject_to, constraints
+from numpyro.distributions import Distribution, biject_to, constraints
 from numpyro.infer import util as infer_util
 
 Message = dict[str, Any]
@@ -48,10 +48,6 @@ def is_validation_error(error: ValueError) -> bool:
     return "distribution got invalid" in str(error)
 
 
-def mask_of(distribution: MaskedDistribution) -> Any:
-    return distribution._mask
-
-
 def unconstrained_source(handler: Handler) -> tuple[dict, Callable[[Any, Message], Any]] | None:
     """The unconstrained values that a handler holds, and its way of constraining one of them.
 
@@ -61,10 +57,9 @@ def unconstrained_source(handler: Handler) -> tuple[dict, Callable[[Any, Message
     fn = getattr(handler, "substitute_fn", None)
     if isinstance(fn, partial) and fn.func is infer_util._unconstrain_reparam:
         return fn.args[0], lambda value, site: fn.func({site["name"]: value}, site)
-    if inspect.isfunction(fn) and fn.__module__ == infer_util.__name__:
-        if fn.__qualname__.startswith("constrain_fn."):
-            (values,) = inspect.getclosurevars(fn).nonlocals.values()
-            return values, lambda value, site: biject_to(site["fn"].support)(value)
+    if _is_constrain_fn(fn):
+        (values,) = inspect.getclosurevars(fn).nonlocals.values()
+        return values, lambda value, site: biject_to(site["fn"].support)(value)
     return None
 
 
@@ -106,37 +101,67 @@ def wants_enumeration(site: Message) -> bool:
     return asked and fn.has_enumerate_support and not site["is_observed"]
 
 
-def plate_rank(enum: Handler) -> int:
-    """How many batch axes `enum` leaves to plates; those further left enumerate variables."""
-    return -(enum.first_available_dim or -1) - 1
+def _dim_stack() -> Any:
+    return sys.modules["numpyro.contrib.funsor.enum_messenger"]._DIM_STACK
 
 
-def enumerated_name(dim: int) -> str:
-    """The site that is enumerated along a batch axis."""
-    from numpyro.contrib.funsor.enum_messenger import _DIM_STACK, NameRequest
+def funsor_axis_name(dim: int) -> str | None:
+    """The plate or the enumerated site to which funsor has given a batch axis."""
+    stack = _dim_stack()
+    frames = (stack.current_frame, *stack.current_frame.parents, stack.global_frame)
+    return next((frame.dim_to_name[dim] for frame in frames if dim in frame.dim_to_name), None)
 
-    return _DIM_STACK.request(NameRequest(), dim)[0]
+
+@contextmanager
+def fresh_funsor_axes() -> Iterator[None]:
+    """Let a model run from its start while funsor is half way through another run of it."""
+    stack = _dim_stack()
+    saved = dict(vars(stack))
+    vars(stack).update(vars(type(stack)()), _first_available_dim=stack.MAX_DIM + 1)
+    try:
+        yield
+    finally:
+        vars(stack).update(saved)
 
 
-def decoding_request() -> tuple[int, Any] | None:
-    """The temperature and key of the `infer_discrete` call in progress; no handler gets them."""
+def _locals_of_caller(module: str, function: str) -> dict[str, Any] | None:
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "_sample_posterior" and frame.f_globals["__name__"] == (
-            "numpyro.contrib.funsor.discrete"
-        ):
-            return frame.f_locals["temperature"], frame.f_locals["rng_key"]
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (module, function):
+            return frame.f_locals
         frame = frame.f_back
     return None
 
 
-def axis_names(names: dict[int, str]) -> dict[str, Any]:
+def decoding_request() -> tuple[Callable[[], Any], Any] | None:
+    """The model of the `infer_discrete` call in progress, and its key unless it wants the mode.
+
+    No handler is told of them.
+    """
+    found = _locals_of_caller("numpyro.contrib.funsor.discrete", "_sample_posterior")
+    if found is None:
+        return None
+    model = partial(found["model"], *found["args"], **found["kwargs"])
+    return model, found["rng_key"] if found["temperature"] else None
+
+
+def is_in_enum_elbo() -> bool:
+    """`TraceEnum_ELBO` scales a sum as a whole, and unmasks summed sites; NUTS does neither."""
+    return _locals_of_caller("numpyro.infer.elbo", "get_importance_trace_enum") is not None
+
+
+def axis_names(site: str, names: dict[int, str]) -> dict[str, Any]:
     """The entries of `infer` from which funsor learns what a site's batch axes are."""
-    return {"dim_to_name": OrderedDict(names), "name_to_dim": {v: k for k, v in names.items()}}
+    # A site marked for enumeration must have an axis; no array has one this far left.
+    dims = {site: -100} | {name: dim for dim, name in names.items()}
+    return {"dim_to_name": OrderedDict(names), "name_to_dim": dims}
 
 
-def is_enumerated_axis(dim: int) -> bool:
-    from numpyro.contrib.funsor.enum_messenger import _DIM_STACK
+def is_constraining(stack: Sequence[Handler]) -> bool:
+    """Whether the model is being run again for `get_samples()`."""
+    return any(_is_constrain_fn(getattr(handler, "substitute_fn", None)) for handler in stack)
 
-    frames = (_DIM_STACK.current_frame, *_DIM_STACK.current_frame.parents, _DIM_STACK.global_frame)
-    return any(dim in frame.dim_to_name for frame in frames)
+
+def _is_constrain_fn(fn: Any) -> bool:
+    in_module = inspect.isfunction(fn) and fn.__module__ == infer_util.__name__
+    return in_module and fn.__qualname__.startswith("constrain_fn.")

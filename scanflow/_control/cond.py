@@ -12,13 +12,14 @@ from jax.typing import ArrayLike
 
 from scanflow._control.outputs import Option, check_structures, merge_outputs
 from scanflow._regions import masks
+from scanflow._regions.enumeration import enum_handler, support_depends_on_sum
 from scanflow._regions.frame import Context, Exit, Frame, in_loop
-from scanflow._regions.proxies import enum_handler
 from scanflow._regions.region import Closing, deliver, stage_body
 from scanflow._regions.values import Flat, flatten
 from scanflow._regions.writes import Writes, peel_writes, write_rows
 from scanflow._sites.merge import merge_sites
 from scanflow._sites.record import Site
+from scanflow._sites.supports import Varying
 from scanflow._staging.trees import map_leaves
 
 _NO_OPERAND: Any = object()
@@ -166,5 +167,14 @@ def _branch(
     output = merge_outputs(options, primitive)
     sites = {label: result.sites for label, result in results.items()}
     exits = [exit for result in results.values() for exit in result.exits]
-    deliver(merge_sites(sites, primitive, broadcast=enum_handler() is not None), exits)
+    merged = merge_sites(sites, primitive, broadcast=enum_handler() is not None)
+    if masks.is_enumerated(taken[0]):
+        for site in merged:
+            if (
+                site.info.is_latent
+                and isinstance(site.support, Varying)
+                and not site.support.is_discrete
+            ):
+                raise support_depends_on_sum(site.info.name)
+    deliver(merged, exits)
     return output

@@ -1,11 +1,12 @@
 """The loop behind `scan`, `while_loop` and `map`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from scanflow._control.hidden import HiddenChain, decode_for_infer_discrete
 from scanflow._control.promotion import stage_promoted
 from scanflow._control.step import Outputs, TracedStep, trace_step
 from scanflow._loops.plan import must_follow_exits, plan_loop
@@ -51,70 +52,71 @@ def run(
     until: Callable | None = None,
     strategy: str = "auto",
 ) -> Finished:
-    staged = stage_promoted(
-        context, init, lambda frame, carry: trace_step(frame, carry, f, xs, until)
-    )
-    traced: TracedStep = staged.result
-    _check_undrawn_tails(staged)
-    length = context.length or 0
+    def stage() -> Staged:
+        return stage_promoted(
+            context, init, lambda frame, carry: trace_step(frame, carry, f, xs, until)
+        )
 
     def in_order(series: Any) -> Any:
         return series[::-1] if context.reverse else series
 
-    # An array that the loop only writes rows to is written once, afterwards.
-    deferred = _write_only_leaves(staged)
-    writes = {i: traced.carry[i].writes for i in deferred}
-    outputs = leaves_of((traced.outputs, writes), Var)
-    series = {var: in_order(jnp.asarray(values)) for var, values in staged.series.items()}
-    step = _build_step(staged, init.layout.paths, deferred, length, series, outputs)
-    results = run_loop(step, plan_loop(step, strategy))
+    staged = stage()
+    if staged.result.choices and decode_for_infer_discrete(context):
+        staged = stage()
+    traced: TracedStep = staged.result
+    _check_undrawn_tails(staged)
+    length = context.length or 0
 
-    stacked = dict(zip(outputs, results.stacked, strict=True))
-    fixed = dict(zip(outputs, results.fixed, strict=True))
+    # An array that the loop only writes rows to is written once, afterwards.
+    writes = {i: traced.carry[i].writes for i in _write_only_leaves(staged)}
+    leaves = _engine_leaves(staged, init.layout.paths, writes)
+    hidden = HiddenChain(context, staged, leaves) if traced.choices else None
+    leaves, rows = (hidden.leaves, hidden.rows) if hidden else (leaves, [])
+    outputs = leaves_of((traced.outputs, writes, rows), Var)
+    series = {var: in_order(jnp.asarray(values)) for var, values in staged.series.items()}
+    running = [x for x in leaves if traced.running and x.old is traced.running.old is not x.new]
+    step = Step(staged.program, length, leaves, series, outputs, *running)
+    plan = plan_loop(step, strategy)
+    results = run_loop(step, plan)
 
     def over_time(var: Var) -> Any:
-        if stacked[var] is None:
-            return jnp.broadcast_to(fixed[var], (length, *var.shape))
-        return in_order(stacked[var])
+        return in_order(results.series(var))
 
-    finals = {leaf.old: value for leaf, value in zip(step.leaves, results.carry, strict=True)}
-    carry = [finals[leaf.old] for leaf in traced.carry]
-    for i, rows in map_leaves(over_time, writes, Var).items():
-        carry[i] = write_rows(carry[i], rows)
     done: Outputs = map_leaves(over_time, traced.outputs._replace(sites=[]), Var)
-    sites = [stack_site(site, length, over_time, fixed.get) for site in traced.outputs.sites]
-    deliver(sites, map(_first_return, done.returns))
+    sites = [
+        stack_site(site, length, over_time, results.fixed.get) for site in traced.outputs.sites
+    ]
+    done, finals = done._replace(sites=sites), results.carry
+    if hidden:
+        done, finals = hidden.finish(done, finals, series | {v: results.series(v) for v in rows})
+    carry = [finals[leaf.old] for leaf in traced.carry]
+    for i, written in map_leaves(over_time, writes, Var).items():
+        carry[i] = write_rows(carry[i], written)
+    deliver(done.sites, map(_first_return, done.returns))
     status = Status(done.active, done.active.sum(0, dtype="int32"), done.code.sum(0, dtype="int32"))
-    running = None if traced.running is None else finals[traced.running.old]
-    return Finished(init._replace(leaves=carry).tree(), done.ys.tree(), status, running)
+    still_running = None if traced.running is None else finals[traced.running.old]
+    return Finished(init._replace(leaves=carry).tree(), done.ys.tree(), status, still_running)
 
 
-def _build_step(
-    staged: Staged,
-    paths: list[str],
-    deferred: list[int],
-    length: int,
-    series: dict,
-    outputs: list[Var],
-) -> Step:
+def _engine_leaves(staged: Staged, paths: list[str], deferred: Container[int]) -> list[Leaf]:
+    """The user's carry, and then the step's other inputs, of which only the exit's change."""
     traced: TracedStep = staged.result
-    leaves = {
-        old: Leaf(
-            path, old, old if i in deferred else new, jnp.asarray(staged.inputs[old]), freezes
-        )
-        for i, (path, (old, new, _)) in enumerate(zip(paths, traced.carry, strict=True))
-        for freezes in [traced.running is not None and not traced.skips]
-    }
-    following = {}
+    freezes = traced.running is not None and not traced.skips
+    names = {leaf.old: path for leaf, path in zip(traced.carry, paths, strict=True)}
+    changing = [leaf for i, leaf in enumerate(traced.carry) if i not in deferred]
     if traced.running is not None:
-        following[traced.running.old] = traced.running.new
-    if traced.entered is not None and must_follow_exits(staged.program.graph):
-        following[traced.entered.old] = traced.entered.new
-    for old, init in staged.inputs.items():
-        if old not in leaves:
-            leaves[old] = Leaf("the exit", old, following.get(old, old), jnp.asarray(init))
-    running = None if traced.running is None else leaves[traced.running.old]
-    return Step(staged.program, length, list(leaves.values()), series, outputs, running)
+        changing.append(traced.running)
+    if (
+        traced.entered is not None
+        and must_follow_exits(staged.program.graph)
+        and not traced.choices
+    ):
+        changing.append(traced.entered)
+    news = {leaf.old: leaf.new for leaf in changing}
+    return [
+        Leaf(names.get(old, "the exit"), old, news.get(old, old), init, freezes and old in names)
+        for old, init in staged.inputs.items()
+    ]
 
 
 def _write_only_leaves(staged: Staged) -> list[int]:

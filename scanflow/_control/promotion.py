@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from scanflow._buffer import BUFFER_HINT
 from scanflow._regions.frame import Context, Frame
 from scanflow._regions.region import Staged, stage_body
@@ -24,7 +26,8 @@ class Carry(NamedTuple):
     types: list[Any]
 
     def inputs(self, frame: Frame) -> Flat:
-        with frame.context.outside():
+        # A concrete `init` stays concrete, which lets a hidden chain recognise it as a state.
+        with frame.context.outside(), jax.ensure_compile_time_eval():
             values = list(map(cast, self.init.leaves, self.types))
         return self.init._replace(leaves=list(map(frame.new_input, self.types, values)))
 

@@ -16,6 +16,7 @@ from scanflow._regions.exits import leave
 from scanflow._regions.frame import FRAMES, Context
 from scanflow._regions.masks import as_predicate
 from scanflow._regions.values import Flat, flatten
+from scanflow._sites.no_value import is_valueless
 
 TRUNCATED = -1
 """The `Status.code` of a `while_loop` that reached `max_steps` with its condition still true."""
@@ -118,15 +119,18 @@ def while_loop(
 
     context = Context("sf.while_loop", "loop", _as_length("sf.while_loop", "max_steps", max_steps))
     carry, _, status, running = loop.run(context, step, flatten(init, "carry"), flatten(None, "xs"))
-    # A condition with sites cannot be asked once more: its sites have no room for another step.
-    truncated = running if condition_draws else running & goes_on(carry)
-    status = status._replace(code=jnp.where(truncated, TRUNCATED, status.code))
-    if not jax_internals.is_tracer(truncated) and np.any(truncated):
-        warnings.warn(
-            f"sf.while_loop was truncated: it reached max_steps={max_steps} with its condition "
-            "still true. Raise `max_steps`, or check `status.code` for sf.TRUNCATED.",
-            stacklevel=2,
-        )
+    if is_valueless((status, running)):
+        status = status._replace(code=status.steps)
+    else:
+        # A condition with sites cannot be asked once more: they have no room for another step.
+        truncated = running if condition_draws else running & goes_on(carry)
+        status = status._replace(code=jnp.where(truncated, TRUNCATED, status.code))
+        if not jax_internals.is_tracer(truncated) and np.any(truncated):
+            warnings.warn(
+                f"sf.while_loop was truncated: it reached max_steps={max_steps} with its condition "
+                "still true. Raise `max_steps`, or check `status.code` for sf.TRUNCATED.",
+                stacklevel=2,
+            )
     _record(status, name)
     return (carry, status) if with_status else carry
 
@@ -154,7 +158,8 @@ def map(f: Callable[[Any], Any], xs: Any) -> Any:
 def _record(status: Status, name: str | None) -> None:
     if name is not None:
         for field, value in status._asdict().items():
-            numpyro.deterministic(f"{name}_{field}", value)
+            if not is_valueless(value):
+                numpyro.deterministic(f"{name}_{field}", value)
 
 
 def _require_callable(primitive: str, **functions: Any) -> None:

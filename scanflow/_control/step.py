@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanflow._buffer import refuse_elementwise
+from scanflow._compat.numpyro_internals import is_in_enum_elbo
 from scanflow._control.promotion import Carry
 from scanflow._regions import masks
-from scanflow._regions.frame import Exit, Frame, both
+from scanflow._regions.frame import Choice, Exit, Frame, both
 from scanflow._regions.region import Closing, zero_if_dead
 from scanflow._regions.values import Flat, flatten
 from scanflow._regions.writes import Writes, peel_writes
+from scanflow._sites.publish import with_dead_entries
 from scanflow._sites.record import Site
-from scanflow._staging.trees import extend_to, map_leaves
+from scanflow._staging.guards import Reach
+from scanflow._staging.trees import map_leaves
 
 
 class Carried(NamedTuple):
@@ -25,6 +28,7 @@ class Carried(NamedTuple):
     old: Any
     new: Any
     writes: Writes | None = None  # if these alone make `new` from `old`
+    unfrozen: Any = None  # `new` as if no element had left; only if sites are summed out
 
 
 class Outputs(NamedTuple):
@@ -43,7 +47,8 @@ class TracedStep(NamedTuple):
     running: Carried | None  # the elements that have not left, if any can
     entered: Carried | None  # whether there are any
     skips: bool
-    choices: dict[str, Any]
+    choices: dict[str, Choice]
+    log_densities: list[Any]  # of each site, if any are summed out
     undrawn: list[tuple[str, Any]]
 
 
@@ -107,8 +112,10 @@ def trace_step(
         still_running = Carried(running, jnp.where(stopped, False, running))
         entered = Carried(frame.entered, still_running.new.any())
     skips = any(exit.kind == "continue" for exit in frame.exits)
-    choices = {name: choice.value for name, choice in frame.choices.items()}
-    return TracedStep(carried, outputs, still_running, entered, skips, choices, frame.undrawn)
+    densities = [_log_density(site) for site in outputs.sites] if frame.choices else []
+    return TracedStep(
+        carried, outputs, still_running, entered, skips, frame.choices, densities, frame.undrawn
+    )
 
 
 def _spread(mask: Any, leaf: Any) -> Any:
@@ -140,7 +147,7 @@ def _new_running(frame: Frame, until: Callable | None, carry: Flat) -> Any:
 def _freeze(frame: Frame, closing: Closing, old: Any, new: Any, path: str) -> Carried:
     end = closing.reach()
     origin, writes = peel_writes(frame, new, end)
-    writes = writes if origin is old else None
+    writes = writes if origin is old and not frame.choices else None
     if end.mask is None:
         return Carried(old, new, writes)
     mask = masks.for_leaf(end.mask, new.shape)
@@ -150,4 +157,25 @@ def _freeze(frame: Frame, closing: Closing, old: Any, new: Any, path: str) -> Ca
             f"leading axes are not those of the element-wise predicate, of shape {end.mask.shape}, "
             f"so it is ambiguous when it stops. {masks.AMBIGUOUS_REMEDY}"
         )
-    return Carried(old, jnp.where(extend_to(mask, new.ndim), end.guard(new), old), writes)
+    frozen = jnp.where(mask, end.guard(new), old)
+    if not frame.choices:
+        return Carried(old, frozen, writes)
+    if frame.unskipped is None:
+        return Carried(old, frozen, None, new)
+    guarded = Reach(frame.unskipped, 0, falls_through=False).guard(new)
+    return Carried(
+        old, frozen, None, jnp.where(masks.for_leaf(frame.unskipped, new.shape), guarded, old)
+    )
+
+
+def _log_density(site: Site) -> Any:
+    """All that a site adds in one step, as a term of the sum over discrete states."""
+    if site.log_prob is None:
+        return None
+    settled, _ = with_dead_entries(site)
+    density = settled.log_prob
+    if settled.scale is not None and not is_in_enum_elbo():
+        # The values of a dead site must sum to 1, whatever the scale.
+        unscaled = site.info.is_summed_out and site.live is not None
+        density = density * (jnp.where(site.live, settled.scale, 1) if unscaled else settled.scale)
+    return density.sum(tuple(range(site.info.time_rank)))

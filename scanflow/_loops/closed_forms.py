@@ -12,20 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from scanflow._compat import jax_internals
 from scanflow._loops.step import Leaf, Step
-from scanflow._staging.evaluate import Evaluation
+from scanflow._staging import moves
 from scanflow._staging.graph import Node, Var, ancestry
-from scanflow._staging.guards import MOVES
+from scanflow._staging.moves import is_relabelling
 from scanflow._staging.trees import extend_to, is_float, zeros_of
 
 _LONGEST_REGISTER = 128
-# The operands of each move that say where the data goes. All others are data.
-_INDEX_OPERANDS = {
-    "dynamic_slice": slice(1, None),
-    "dynamic_update_slice": slice(2, None),
-    "scatter": slice(1, 2),
-}
 
 
 class Steps(Protocol):
@@ -56,7 +49,7 @@ def find_closed_form(step: Step, leaf: Leaf) -> ClosedForm | None:
         return None
     return (
         _as_hold(step, leaf, dependent)
-        or _as_register(step, leaf, path, dependent)
+        or _as_register(step, leaf, path)
         or _as_affine(step, leaf, path, dependent)
     )
 
@@ -69,15 +62,8 @@ def _solve_shift(steps: Steps, leaf: Leaf, init: Any) -> tuple[Any, Any]:
     return _delayed(init, steps.series([leaf.new])[0])
 
 
-def _is_relabelling(node: Node) -> bool:
-    same_type = all(v.shape == node.outputs[0].shape for v in node.inputs) and all(
-        v.dtype == node.outputs[0].dtype for v in node.inputs
-    )
-    return same_type and node.name in ("convert_element_type", "copy", "reshape")
-
-
 def _plain(var: Var) -> Var:
-    return _plain(var.node.inputs[0]) if var.node and _is_relabelling(var.node) else var
+    return _plain(var.node.inputs[0]) if var.node and is_relabelling(var.node) else var
 
 
 def _as_hold(step: Step, leaf: Leaf, dependent: set[Var]) -> ClosedForm | None:
@@ -106,11 +92,9 @@ def _as_hold(step: Step, leaf: Leaf, dependent: set[Var]) -> ClosedForm | None:
     return ClosedForm("holds the last value written", solve)
 
 
-def _as_register(
-    step: Step, leaf: Leaf, path: list[Node], dependent: set[Var]
-) -> ClosedForm | None:
+def _as_register(step: Step, leaf: Leaf, path: list[Node]) -> ClosedForm | None:
     """Only moves of data, which push every old element out within a few steps."""
-    source = _copied_from(step, leaf, path, dependent)
+    source = _copied_from(step, leaf, path)
     if source is None:
         return None
     # For each element, the elements that held its value 0, 1, ... steps earlier.
@@ -122,29 +106,17 @@ def _as_register(
     return ClosedForm("is a shift register", partial(_solve_register, np.stack(chains[:-1])))
 
 
-def _copied_from(step: Step, leaf: Leaf, path: list[Node], dependent: set[Var]) -> Any:
+def _copied_from(step: Step, leaf: Leaf, path: list[Node]) -> Any:
     """The flat index in the old leaf of each element of the new one; -1 for a fresh element."""
-    constants = step.graph.constants
+    ids = {leaf.old: np.arange(leaf.old.size)}
     for node in path:
-        indices = node.inputs[_INDEX_OPERANDS.get(node.name, slice(0))]
-        is_move = node.name in MOVES - {"gather", "convert_element_type"} or _is_relabelling(node)
-        roots = ancestry(indices)[1]
-        if not is_move or any(
-            v not in constants or jax_internals.is_tracer(constants[v]) for v in roots
-        ):
+        if node.name not in moves.MOVES and not is_relabelling(node):
             return None
-    with jax.ensure_compile_time_eval():
-        ids: dict[Var, Any] = {
-            leaf.old: np.arange(leaf.old.size, dtype="int32").reshape(leaf.old.shape)
-        }
-        for node in path:
-            indices = node.inputs[_INDEX_OPERANDS.get(node.name, slice(0))]
-            ids |= zip(
-                indices, Evaluation(step.graph, {}, indices, in_loop=True)(indices), strict=True
-            )
-            inputs = [ids.get(var, np.full(var.shape, -1, "int32")) for var in node.inputs]
-            results = inputs if _is_relabelling(node) else node.bind(inputs)
-            ids |= zip(node.outputs, results, strict=True)
+        indices = {var: moves.constant_value(step.graph, var) for var in moves.index_operands(node)}
+        if any(index is None for index in indices.values()):
+            return None
+        data = {var: ids.get(var, np.full(var.size, -1)) for var in node.inputs}
+        ids.update(zip(node.outputs, moves.move(node, indices, data), strict=True))
     return np.ravel(ids[leaf.new])
 
 
@@ -184,7 +156,7 @@ def _as_affine(step: Step, leaf: Leaf, path: list[Node], dependent: set[Var]) ->
             is_sum = False
         elif node.name == "div" and not reads[1]:
             is_sum = False
-        elif not _is_relabelling(node):
+        elif not is_relabelling(node):
             return None
     # On a CPU a loop is as fast as a prefix sum, and rounds as the Python program does.
     others = [*step.outputs, *(other.new for other in step.leaves if other is not leaf)]

@@ -16,9 +16,15 @@ from scanflow._staging.trees import zeros_of
 class Results(NamedTuple):
     """A loop's final carry and its outputs. An output that never varies is held once."""
 
-    carry: list[Any]
-    stacked: list[Any | None]
-    fixed: list[Any | None]
+    carry: dict[Var, Any]
+    stacked: dict[Var, Any]
+    fixed: dict[Var, Any]
+    length: int
+
+    def series(self, var: Var) -> Any:
+        if var in self.fixed:
+            return jnp.broadcast_to(self.fixed[var], (self.length, *var.shape))
+        return self.stacked[var]
 
 
 def run_loop(step: Step, plan: Plan) -> Results:
@@ -39,15 +45,12 @@ def run_loop(step: Step, plan: Plan) -> Results:
         zip(fixed, Evaluation(step.graph, known, fixed, in_loop=True)(fixed), strict=True)
     )
     finals = dict(zip(step.changing, carry, strict=True))
-    return Results(
-        [finals.get(leaf, leaf.init) for leaf in step.leaves],
-        [None if var in values else stacked[var] for var in step.outputs],
-        [values.get(var) for var in step.outputs],
-    )
+    finals = {leaf.old: jnp.asarray(finals.get(leaf, leaf.init)) for leaf in step.leaves}
+    return Results(finals, stacked, values, step.length)
 
 
 def _run_steps(step: Step, plan: Plan, outputs: list[Var]) -> tuple[list[Any], dict[Var, Any]]:
-    carry = [leaf.init for leaf in step.changing]
+    carry = [jnp.asarray(leaf.init) for leaf in step.changing]
     if step.length == 0:
         return carry, {var: zeros_of(var, (0,)) for var in outputs}
 

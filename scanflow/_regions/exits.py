@@ -40,6 +40,8 @@ def leave(kind: ExitKind, pred: Any, code: Any = 0, value: Flat | None = None) -
     # An exit is decided only where the code before it is live.
     pred, code = Reach(_any_live(frame), before.depth).guard((pred, jnp.asarray(code, "int32")))
     frame.exits.append(Exit(kind, both(before.mask, pred), code, value, before.depth))
+    if kind == "continue":
+        frame.unskipped = both(frame.unskipped, ~pred)
     frame.reach = Reach(both(before.mask, ~pred), before.depth + 1)
     frame.masks.append(_any_live(frame))
 

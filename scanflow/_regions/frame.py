@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.primitives import Messenger
 
 from scanflow._compat import jax_internals, numpyro_internals
 from scanflow._compat.numpyro_internals import Handler, Message
@@ -43,7 +44,6 @@ class Choice(NamedTuple):
 
     value: Any
     values: np.ndarray
-    message: Message
 
 
 class Context:
@@ -90,6 +90,7 @@ class Frame:
 
     exits: list[Exit] = field(default_factory=list)
     masks: list[Any] = field(default_factory=list)  # whether anything is live, after each exit
+    unskipped: Any = None  # where no `continue_if` held, whatever the other exits did
     sites: list[Observed] = field(default_factory=list)
     site_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     keys_drawn: int = 0
@@ -111,6 +112,17 @@ class Frame:
             tracer = new_input(like)
         self.inputs.append((tracer, first_value))
         return tracer
+
+    def choose(self, name: str, values: np.ndarray, shape: tuple[int, ...]) -> Any:
+        """The value of a site that this loop sums out. Branches that hold the site share it."""
+        if name in self.choices:
+            value, known = self.choices[name]
+            values = np.union1d(known, values)
+        else:
+            first = np.full(shape, values[0], jnp.result_type(int))
+            value = self.new_input(first, first)
+        self.choices[name] = Choice(value, values)
+        return value
 
     def enter(self) -> None:
         """Make `entered`, which a loop needs as soon as it has an exit."""
@@ -149,6 +161,21 @@ class Frame:
     def owns(self, value: Any) -> bool:
         """Whether `value` was computed in this frame or in one inside it."""
         return any(jax_internals.belongs_to(value, f.trace) for f in FRAMES[FRAMES.index(self) :])
+
+
+class StandIn(Messenger):
+    """Acts inside `frame` for `handler`, which is just outside it and may be a stand-in too."""
+
+    def __init__(self, handler: Handler, frame: Frame) -> None:
+        super().__init__()
+        self.handler, self.frame = handler, frame
+        outer = handler if isinstance(handler, StandIn) else None
+        self.real: Handler = outer.real if outer else handler
+        self.loops: list[Frame] = (outer.loops if outer else []) + [frame] * frame.is_loop
+
+
+def real_handlers() -> list[Handler]:
+    return [h.real if isinstance(h, StandIn) else h for h in numpyro_internals.STACK]
 
 
 def both(first: Any, second: Any) -> Any:

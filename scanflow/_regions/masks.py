@@ -5,8 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from scanflow._compat import numpyro_internals
-from scanflow._regions.proxies import enum_handler
+from scanflow._regions.enumeration import axis_name, enum_handler, plate_rank
 from scanflow._staging.trees import extend_to, fits
 
 AMBIGUOUS_REMEDY = "Broadcast it to those axes, move it outside, or write the model for one element and use sf.map."
@@ -32,8 +31,8 @@ def is_enumerated(mask: Any) -> bool:
     enum = enum_handler()
     if enum is None or mask is None:
         return False
-    dims = range(-mask.ndim, -numpyro_internals.plate_rank(enum))
-    return any(mask.shape[dim] > 1 and numpyro_internals.is_enumerated_axis(dim) for dim in dims)
+    dims = range(-mask.ndim, -plate_rank(enum))
+    return any(mask.shape[dim] > 1 and axis_name(enum, dim) for dim in dims)
 
 
 def common_shape(first: tuple, second: tuple, what: str) -> tuple:

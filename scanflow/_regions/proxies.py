@@ -15,12 +15,12 @@ import numpy as np
 from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer.reparam import NeuTraReparam
-from numpyro.primitives import Messenger
 
 from scanflow._compat import numpyro_internals
-from scanflow._compat.numpyro_internals import STACK, Handler, Message
-from scanflow._regions import given
-from scanflow._regions.frame import Choice, Frame, Observed
+from scanflow._compat.numpyro_internals import Handler, Message
+from scanflow._regions import enumeration, given
+from scanflow._regions.enumeration import enum_handler
+from scanflow._regions.frame import Frame, Observed, StandIn, real_handlers
 from scanflow._sites.record import NOTES, Notes, choices_of, full_shape, notes_of
 from scanflow._staging.trees import leaves_of, zeros_of
 
@@ -28,30 +28,11 @@ _SITES = ("sample", "deterministic")
 SITE_REMEDY = "Remove that transformation, or use sf.scan, sf.map or sf.cond in its place."
 
 
-class StandIn(Messenger):
-    """Acts inside `frame` for `handler`, which is just outside it and may be a stand-in too."""
-
-    def __init__(self, handler: Handler, frame: Frame) -> None:
-        super().__init__()
-        self.handler, self.frame = handler, frame
-        outer = handler if isinstance(handler, StandIn) else None
-        self.real: Handler = outer.real if outer else handler
-        self.loops: list[Frame] = (outer.loops if outer else []) + [frame] * frame.is_loop
-
-
 def stand_in_for(handler: Handler, frame: Frame) -> StandIn:
     real = handler.real if isinstance(handler, StandIn) else handler
     if isinstance(real, handlers.trace) and not isinstance(real, handlers.collapse):
         return Collector(handler, frame)
     return (_Seeder if isinstance(real, handlers.seed) else _Proxy)(handler, frame)
-
-
-def real_handlers() -> list[Handler]:
-    return [h.real if isinstance(h, StandIn) else h for h in STACK]
-
-
-def enum_handler() -> Handler | None:
-    return next(filter(numpyro_internals.is_enum, reversed(real_handlers())), None)
 
 
 def planned_shape(message: Message) -> tuple[int, ...]:
@@ -64,8 +45,11 @@ def planned_shape(message: Message) -> tuple[int, ...]:
     plate_shapes = [(p.subsample_size,) + (1,) * (-p.dim - 1) for p in plates]
     batch_shape = jnp.broadcast_shapes(shape[:split], *plate_shapes)
     enum = enum_handler()
-    if enum is not None and len(batch_shape) > numpyro_internals.plate_rank(enum):
-        batch_shape = jnp.broadcast_shapes((), *plate_shapes)
+    if enum is not None and len(batch_shape) > enumeration.plate_rank(enum):
+        batch_shape = batch_shape[len(batch_shape) - enumeration.plate_rank(enum) :]
+        declared = max(map(len, plate_shapes), default=0)
+        while len(batch_shape) > declared and batch_shape[0] == 1:
+            batch_shape = batch_shape[1:]
     return batch_shape + shape[split:]
 
 
@@ -90,7 +74,8 @@ class Collector(StandIn):
         if isinstance(last, dict) and last.get("_original") is msg:
             self.frame.sites[-1].observers.append(self.handler)
         else:
-            notes_of(msg)
+            if msg["type"] == "sample" and enum_handler() and not msg.get("done"):
+                notes_of(msg).plain_rank = len(planned_shape(msg))
             snapshot = {**msg, "_original": msg}
             self.frame.sites.append(Observed(snapshot, [self.handler], self.frame.reach))
 
@@ -180,27 +165,28 @@ class _Proxy(StandIn):
             )
 
     def _sums_out(self, msg: Message) -> bool:
-        if not (self.loops and numpyro_internals.is_enum(self.real)):
-            return False
-        if not numpyro_internals.wants_enumeration(msg):
+        if not (
+            self.loops and enumeration.is_enum(self.real) and enumeration.wants(self.real, msg)
+        ):
             return False
         loop, name = self.loops[-1], msg["name"]
+        shape = planned_shape({**msg, "value": None})
+        if self.real in enumeration.DECODED:
+            path = enumeration.DECODED[self.real][name]
+            msg["value"] = notes_of(msg).given = given.step_value(
+                path, shape, self.loops, name
+            ).value
+            msg["infer"] = {key: value for key, value in msg["infer"].items() if key != "enumerate"}
+            return True
         values = choices_of(msg["fn"])
         if values is None or numpyro_internals.is_tracing_guide(real_handlers()):
             raise ValueError(
-                f"site '{name}': {loop.context.primitive} sums out a model's sites whose values are "
-                "known while tracing, but this one is in a guide or has traced bounds. Enumerate it "
-                "in the model alone, with Python numbers as its bounds."
+                f"site '{name}': {loop.context.primitive} sums out a model's sites whose values "
+                "are known while tracing, but this one is in a guide or has traced bounds. "
+                "Enumerate it in the model alone, with Python numbers as its bounds."
             )
-        if name in loop.choices:  # another branch holds it too
-            value, known, first = loop.choices[name]
-            loop.choices[name] = Choice(value, np.union1d(known, values), first)
-        else:
-            like = jax.ShapeDtypeStruct(planned_shape({**msg, "value": None}), jnp.result_type(int))
-            value = loop.new_input(like, np.full(like.shape, values[0], like.dtype))
-            loop.choices[name] = Choice(value, values, msg)
         msg[NOTES] = Notes(is_summed_out=True)
-        msg["value"], msg["kwargs"]["rng_key"] = value, None
+        msg["value"], msg["kwargs"]["rng_key"] = loop.choose(name, values, shape), None
         return True
 
     def _constrains(self, msg: Message) -> bool:
@@ -245,7 +231,7 @@ class _Proxy(StandIn):
             return
         value, applies = given.step_value(supplied, planned_shape(before), self.loops, name)
         notes = msg[NOTES] = copy.copy(notes_of(msg))  # `do` shares it with a copy of the message
-        notes.unconstrained = None
+        notes.unconstrained, notes.is_summed_out = None, False
         if isinstance(self.real, handlers.replay):
             notes.guide = self.real.trace[name]["fn"]
         if applies is None:

@@ -16,7 +16,13 @@ from scanflow._regions.frame import FRAMES, Context, Exit, Frame, Observed, both
 from scanflow._regions.proxies import SITE_REMEDY, Collector, stand_ins
 from scanflow._sites.layers import Reached
 from scanflow._sites.publish import publish
-from scanflow._sites.record import Site, full_shape, site_from_message, stackable
+from scanflow._sites.record import (
+    Site,
+    full_shape,
+    site_from_message,
+    stackable,
+    with_enumerated_axes,
+)
 from scanflow._staging.evaluate import Evaluation, Program
 from scanflow._staging.graph import Graph, Var, stage
 from scanflow._staging.guards import Reach, drop_needless_guards
@@ -184,11 +190,8 @@ def _restrict_sample(site: Site, reach: Reach) -> Site:
     live = masks.for_site(
         reach.mask, site.fn.batch_shape[info.time_rank :], info.plate_dims, info.name
     )
-    if info.time_rank and live.ndim > site.batch_rank - info.time_rank:
-        raise ValueError(
-            f"site '{info.name}' is in a loop inside a branch whose predicate is enumerated, which "
-            "cannot be summed out. Move the branch into the loop's step."
-        )
+    if info.time_rank and masks.is_enumerated(live):
+        site = with_enumerated_axes(site, live.shape)
     fields = ("given", "is_given", "unconstrained", "support", "scale")
     fields += () if info.is_latent else ("value",)
     kept = reach.guard({name: getattr(site, name) for name in fields}, keep=True)

@@ -34,7 +34,8 @@ def flatten(tree: Any, what: str) -> Flat:
 
 def _as_array(leaf: Any, path: str) -> Any:
     try:
-        return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+        with jax.ensure_compile_time_eval():
+            return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
     except (TypeError, ValueError):
         raise TypeError(
             f"{path} must be an array or a number, but is {type(leaf).__name__}. Convert it with "

@@ -159,3 +159,23 @@ def _any_within(mask: Any, shape: tuple[int, ...]) -> Any:
     mask = with_rank(mask, len(shape))
     mask = mask.any(tuple(range(mask.ndim - len(shape))))
     return mask.any(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+class Total(Distribution):
+    """A site that is being summed over: it has a density, already computed, and nothing else."""
+
+    pytree_data_fields = ("total", "_support")
+    pytree_aux_fields = ("_has_rsample",)
+
+    def __init__(self, total: Any, event_shape: tuple, like: Distribution | None = None) -> None:
+        self.total = total
+        self._support = constraints.real if like is None else like.support
+        self._has_rsample = like is not None and like.has_rsample
+        super().__init__(jnp.shape(total), event_shape)
+
+    @property
+    def has_rsample(self) -> bool:
+        return self._has_rsample
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        return self.total

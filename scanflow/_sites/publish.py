@@ -7,18 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
-from numpyro.distributions import Distribution, constraints
 
 from scanflow._compat import numpyro_internals
 from scanflow._compat.numpyro_internals import Handler, Message
 from scanflow._sites import kl, supports  # noqa: F401  (kl registers its rules)
 from scanflow._sites.dead import StandIn
 from scanflow._sites.distribution import SiteDistribution, named
-from scanflow._sites.layers import with_event_axes
+from scanflow._sites.layers import Total, with_event_axes
+from scanflow._sites.no_value import is_valueless
 from scanflow._sites.record import Site
 from scanflow._staging.trees import extend_to
 
 _LIVE = "_scanflow_live"
+_TIME_RANK = "_scanflow_time_rank"
+LAST_STATE = "_scanflow_last_state"
 # Steps fold their own numbers into the same key, and those are never this large.
 _DEAD_DRAWS = 2**32 - 1
 
@@ -55,10 +57,13 @@ def live(site: Message) -> jax.Array:
 
 
 def publish(site: Site, traces: Sequence[Handler]) -> None:
+    if is_valueless(site.value):
+        return
     message = {**site.message, "value": site.value}
     if site.live is not None:
         message[_LIVE] = site.live
     if site.info.time_rank:
+        message[_TIME_RANK] = site.info.time_rank
         message[numpyro_internals.LOOP_DONE] = True
     if site.info.is_sample:
         message |= _sample_fields(site)
@@ -66,10 +71,15 @@ def publish(site: Site, traces: Sequence[Handler]) -> None:
         if not numpyro_internals.is_enum_trace(trace):
             trace.postprocess_message(message)
         elif site.info.is_sample:
-            handlers.trace.postprocess_message(trace, _for_funsor(message, site.info.time_rank))
+            handlers.trace.postprocess_message(trace, _for_funsor(message))
 
 
-def _sample_fields(site: Site) -> Message:
+def time_rank_of(message: Message) -> int:
+    return message.get(_TIME_RANK, 0)
+
+
+def with_dead_entries(site: Site) -> tuple[Site, StandIn]:
+    """`site` with the value, density and scale that the rule for dead entries gives it."""
     support, scale = site.support, site.scale
     if support is not None:
         support = supports.for_trace(support if site.live is None else supports.repaired(support))
@@ -81,8 +91,18 @@ def _sample_fields(site: Site) -> Message:
         log_prob = None if log_prob is None else jnp.where(site.live, log_prob, dead_log_prob)
     if site.live is not None and isinstance(scale, jax.Array):
         scale = jnp.where(site.live | (jnp.isfinite(scale) & (scale > 0)), scale, 1)
+    return site._replace(value=value, log_prob=log_prob, scale=scale), stand_in
 
-    info = site.info
+
+def _sample_fields(site: Site) -> Message:
+    site, stand_in = with_dead_entries(site)
+    info, value, log_prob, scale = site.info, site.value, site.log_prob, site.scale
+    # The value is the same for every value of a variable that is enumerated outside.
+    value = (
+        value[(slice(None),) * info.time_rank + (0,) * info.enumerated_rank]
+        if info.enumerated_rank
+        else value
+    )
     fn = named(info.family)(site.fn, site.live, stand_in, info.is_latent, info.has_rsample)
     fn.own_value, fn.own_log_prob = value, log_prob
     fields = {"fn": fn, "value": value, "scale": scale, "intermediates": []}
@@ -116,31 +136,11 @@ def _dead_entries(site: Site, stand_in: StandIn) -> tuple[Any, Any]:
     return value, log_prob
 
 
-class Total(Distribution):
-    """A site as funsor sees it: the whole series is one event, of a density already computed."""
-
-    pytree_data_fields = ("total", "_support")
-    pytree_aux_fields = ("_has_rsample",)
-
-    def __init__(self, total: Any, event_shape: tuple, like: Distribution | None = None) -> None:
-        self.total = total
-        self._support = constraints.real if like is None else like.support
-        self._has_rsample = like is not None and like.has_rsample
-        super().__init__(jnp.shape(total), event_shape)
-
-    @property
-    def has_rsample(self) -> bool:
-        return self._has_rsample
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        return self.total
-
-
-def _for_funsor(message: Message, time_rank: int) -> Message:
+def _for_funsor(message: Message) -> Message:
     """Funsor knows plates and enumerated variables, and no other axes."""
     message = {k: v for k, v in message.items() if k not in (numpyro_internals.ELBO_TERM, _LIVE)}
     fn, value, scale = message["fn"], message["value"], message["scale"]
-    if time_rank:
+    if time_rank := time_rank_of(message):
         log_prob = fn.log_prob(value)
         if np.ndim(scale):
             log_prob, message["scale"] = scale * log_prob, None
@@ -149,9 +149,9 @@ def _for_funsor(message: Message, time_rank: int) -> Message:
     plates = {frame.dim: frame.name for frame in message["cond_indep_stack"]}
     shape = message["fn"].batch_shape
     names = {
-        dim: plates.get(dim) or numpyro_internals.enumerated_name(dim)
+        dim: plates.get(dim) or numpyro_internals.funsor_axis_name(dim) or f"unplated{dim}"
         for dim in range(-len(shape), 0)
         if shape[dim] > 1
     }
-    message["infer"] = message["infer"] | numpyro_internals.axis_names(names)
+    message["infer"] = message["infer"] | numpyro_internals.axis_names(message["name"], names)
     return message

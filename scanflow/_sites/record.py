@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
 
-from scanflow._compat.numpyro_internals import Handler, Message
+from scanflow._compat.numpyro_internals import Handler, Message, is_in_enum_elbo
 from scanflow._sites import supports
-from scanflow._sites.layers import Stacked, log_prob_at_live, unwrapped
+from scanflow._sites.layers import Stacked, Total, log_prob_at_live, unwrapped
 from scanflow._staging.graph import Var
 from scanflow._staging.trees import Template, map_leaves, with_rank
 
@@ -36,6 +36,7 @@ class Notes:
     is_summed_out: bool = False
     guide: Distribution | None = None  # the replayed site's distribution
     dead_key: Any = None
+    plain_rank: int | None = None  # of the value, less any enumerated axes
 
 
 def notes_of(message: Message) -> Notes:
@@ -50,6 +51,7 @@ class Info:
     observers: tuple[Handler, ...]
     plate_dims: frozenset[int]
     time_rank: int = 0
+    enumerated_rank: int = 0  # batch axes, next to time, of variables enumerated outside
     is_sample: bool = False
     is_latent: bool = False
     is_summed_out: bool = False
@@ -109,6 +111,8 @@ def site_from_message(message: Message, observers: Sequence[Handler], live: Any)
     shape, fn = full_shape(message), message["fn"]
     batch_shape = shape[: len(shape) - fn.event_dim]
     value = jnp.broadcast_to(jnp.asarray(message["value"]), shape)
+    if notes.is_summed_out and is_in_enum_elbo():
+        fn = unwrapped(fn)
     fn = fn if fn.batch_shape == batch_shape else fn.expand(batch_shape)
     log_prob = support = None
     with suppress(NotImplementedError):  # a distribution may offer draws alone
@@ -124,6 +128,7 @@ def site_from_message(message: Message, observers: Sequence[Handler], live: Any)
     info = replace(
         info,
         is_sample=True,
+        enumerated_rank=0 if notes.plain_rank is None else len(shape) - notes.plain_rank,
         is_latent=is_latent,
         is_summed_out=notes.is_summed_out,
         family=type(unwrapped(fn)).__name__,
@@ -180,3 +185,31 @@ def stack_site(
     message, support, scale = map_leaves(compact, (site.message, site.support, site.scale), Var)
     stacked = stacked._replace(message=message, support=support, scale=scale)
     return stacked.with_info(time_rank=site.info.time_rank + 1)
+
+
+def with_enumerated_axes(site: Site, mask_shape: tuple[int, ...]) -> Site:
+    """A loop's site, with room after its time axes for the axes of an enumerated predicate."""
+    time_rank = site.info.time_rank
+    missing = max(len(mask_shape) - site.batch_rank + time_rank, 0)
+    axes = tuple(range(time_rank, time_rank + missing))
+
+    def widen(tree: Any, rank: int) -> Any:
+        return map_leaves(
+            lambda x: jnp.expand_dims(x, axes) if x.ndim > rank - time_rank else x, tree
+        )
+
+    like_batch = {name: getattr(site, name) for name in ("live", "log_prob", "scale", "is_given")}
+    like_value = {name: getattr(site, name) for name in ("value", "given")}
+    wide = site._replace(
+        **widen(like_batch, site.batch_rank),
+        **widen(like_value, site.value.ndim),
+        support=widen(
+            site.support, site.value.ndim - (site.support.event_dim if site.support else 0)
+        ),
+        unconstrained=widen(site.unconstrained, 0),
+    )
+    log_prob = jnp.broadcast_to(
+        wide.log_prob, jnp.broadcast_shapes(wide.log_prob.shape, mask_shape)
+    )
+    wide = wide._replace(log_prob=log_prob, fn=Total(log_prob, site.fn.event_shape))
+    return wide.with_info(enumerated_rank=site.info.enumerated_rank + missing)

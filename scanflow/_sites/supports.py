@@ -141,9 +141,15 @@ def repaired(support: Constraint) -> Constraint:
 
 def either(masks: Sequence[Any], supports: Sequence[Constraint], event_rank: int) -> Constraint:
     """The support of a site that several branches hold."""
-    if not leaves_of(supports) and all(support == supports[0] for support in supports):
+    if all(_is_same(support, supports[0]) for support in supports):
         return supports[0]
     return Varying(masks, [with_event_rank(support, event_rank) for support in supports])
+
+
+def _is_same(first: Constraint, second: Constraint) -> bool:
+    arrays = [list(map(id, leaves_of(support))) for support in (first, second)]
+    rest = [map_leaves(lambda _: 0, support) for support in (first, second)]
+    return arrays[0] == arrays[1] and repr(rest[0]) == repr(rest[1]) and type(first) is type(second)
 
 
 def with_event_rank(support: Constraint, event_rank: int) -> Constraint:

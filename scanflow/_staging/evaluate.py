@@ -51,7 +51,9 @@ class Evaluation:
         *,
         in_loop: bool,
         saved: Mapping[Var, Saved] | None = None,
+        holds_nonfinite: bool = False,
     ) -> None:
+        self._bind = bind_holding_nonfinite if holds_nonfinite else Node.bind
         self._graph, self._in_loop = graph, in_loop
         self._env = graph.constants | dict(known)
         # Values that a group starts from. Other values in `_env` are ungated, so of no use to it.
@@ -76,7 +78,7 @@ class Evaluation:
             if group_of(node) is not None:
                 self._run_group(node)
                 continue
-            results = node.bind([self._env[var] for var in node.inputs])
+            results = self._bind(node, [self._env[var] for var in node.inputs])
             for var, value in zip(node.outputs, results, strict=True):
                 self._env.setdefault(var, value)
                 self._save(var, value, ALWAYS)
@@ -144,7 +146,7 @@ class Evaluation:
         exported = [var for var in shared if var not in reusable]
         if group is None or not group.falls_through:
             exported = []
-        bind = bind_holding_nonfinite if group is not None and group.elementwise else Node.bind
+        bind = bind_holding_nonfinite if group is not None and group.elementwise else self._bind
 
         def compute() -> tuple[list[Any], list[Any]]:
             local = dict(env)

@@ -13,18 +13,15 @@ import jax.numpy as jnp
 
 from scanflow._compat import jax_internals
 from scanflow._staging.graph import Graph, Node, Var, ancestry
+from scanflow._staging.moves import MOVES
 from scanflow._staging.trees import map_leaves
 
 _guard_p = jax_internals.define_primitive("scanflow_guard", lambda value, _, **params: value)
 
-MOVES = frozenset(
-    "slice squeeze reshape broadcast_in_dim transpose concatenate rev pad split stack unstack copy "
-    "dynamic_slice dynamic_update_slice gather scatter convert_element_type iota".split()
-)
 # Cheap, and with derivatives that do not depend on the operands.
 _HARMLESS = MOVES | frozenset(
     "add sub neg select_n and or xor not eq ne lt le gt ge is_finite reduce_or reduce_and "
-    "stop_gradient".split()
+    "stop_gradient gather convert_element_type iota".split()
 )
 _MOST_HARMLESS_NODES = 32
 
@@ -92,3 +89,14 @@ def drop_needless_guards(graph: Graph, result: Any) -> Any:
                 aliases[node.outputs[0]] = value
     graph.nodes = [node for node in graph.nodes if aliases.keys().isdisjoint(node.outputs)]
     return map_leaves(lambda var: aliases.get(var, var), result, Var)
+
+
+def value_inputs(node: Node) -> list[Var]:
+    """The inputs that a node's live values depend on: not the mask of a guard or a gate."""
+    if node.name == "reuse":
+        return node.inputs[1:]
+    return node.inputs[:1] if node.name in (_guard_p.name, "gate") else node.inputs
+
+
+def passes_value_on(node: Node) -> bool:
+    return node.name in (_guard_p.name, "gate", "reuse", "stop_gradient")
