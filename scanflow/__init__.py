@@ -8,6 +8,7 @@ from scanflow._control.loop import Status
 from scanflow._control.scan import TRUNCATED, map, scan, while_loop
 from scanflow._discrete.decode import sample_states, smooth, viterbi
 from scanflow._divide import safe_divide
+from scanflow._explain import explain
 from scanflow._sites.publish import live
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "cond",
     "continue_if",
     "early_return",
+    "explain",
     "live",
     "map",
     "return_if",

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from scanflow._control.outputs import Option, check_structures, merge_outputs
+from scanflow._control.outputs import Option, check_structures, describe_branching, merge_outputs
+from scanflow._control.report import report
 from scanflow._regions import masks
 from scanflow._regions.enumeration import enum_handler, support_depends_on_sum
 from scanflow._regions.frame import Context, Exit, Frame, in_loop
@@ -176,5 +177,6 @@ def _branch(
                 and not site.support.is_discrete
             ):
                 raise support_depends_on_sum(site.info.name)
+    report(context, merged, lambda: describe_branching(taken))
     deliver(merged, exits)
     return output

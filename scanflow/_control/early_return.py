@@ -10,7 +10,8 @@ import numpy as np
 from jax.experimental import checkify
 
 from scanflow._compat import jax_internals
-from scanflow._control.outputs import Option, merge_outputs
+from scanflow._control.outputs import Option, describe_branching, merge_outputs
+from scanflow._control.report import report
 from scanflow._regions.frame import Context, Frame, in_loop
 from scanflow._regions.region import Closing, deliver, stage_body
 from scanflow._regions.values import flatten
@@ -83,7 +84,8 @@ def early_return(fn: Callable[P, Any]) -> Callable[P, Result]:
                 loop_exits,
             )
 
-        staged = stage_body(Context(primitive, "function"), trace_function)
+        context = Context(primitive, "function")
+        staged = stage_body(context, trace_function)
         value, returns, sites, loop_exits = staged.program.run({}, staged.result, in_loop=in_loop())
         options = [Option("the final return", jnp.asarray(True), value)]
         options += [
@@ -91,6 +93,7 @@ def early_return(fn: Callable[P, Any]) -> Callable[P, Result]:
         ]
         code = sum((jnp.where(r.taken, r.code, 0) for r in returns), start=jnp.int32(0))
         result = Result(merge_outputs(options, primitive), code)
+        report(context, sites, lambda: describe_branching([option.taken for option in options]))
         deliver(sites, loop_exits)
         return result
 

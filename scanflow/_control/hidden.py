@@ -13,6 +13,7 @@ from scanflow._discrete.checks import quoted
 from scanflow._discrete.decode import find_paths
 from scanflow._discrete.summation import Summation, Term
 from scanflow._discrete.tables import Grid
+from scanflow._loops.plan import Plan
 from scanflow._loops.step import Leaf
 from scanflow._regions import enumeration
 from scanflow._regions.frame import FRAMES, Context, StandIn, real_handlers
@@ -78,7 +79,13 @@ class HiddenChain:
             for x in leaves
         ]
         self.rows = [leaf.old for leaf in self.leaves if leaf.new is not leaf.old]
+        self._states = 0
         self._check()
+
+    def describe(self, plan: Plan) -> str:
+        states = f" over {self._states} states ({', '.join(x.path for x in self.state)})"
+        text = f"{quoted(list(self._choices))} summed out{states if self._states else ''}"
+        return f"{text}; otherwise {plan.describe()}" if plan.stages else text
 
     def _depends(self, tree: Any) -> bool:
         return not self._dependent.isdisjoint(leaves_of(tree, Var))
@@ -139,6 +146,7 @@ class HiddenChain:
         terms = self._terms()
         summed = Summation(self._context, grid, terms, graph.descendants(rows)).run()
 
+        self._states = summed.states
         finals = finals | {x.old: None for x in self._lost}
         finals |= {x.old: value for x, value in zip(self.state, summed.carry, strict=True)}
         paths = {leaf.old: leaf.path for leaf in self.leaves}

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from scanflow._control.hidden import HiddenChain, decode_for_infer_discrete
-from scanflow._control.promotion import stage_promoted
+from scanflow._control.promotion import promotions, stage_promoted
+from scanflow._control.report import report
 from scanflow._control.step import Outputs, TracedStep, trace_step
 from scanflow._loops.plan import must_follow_exits, plan_loop
 from scanflow._loops.run import run_loop
@@ -92,6 +93,8 @@ def run(
     carry = [finals[leaf.old] for leaf in traced.carry]
     for i, written in map_leaves(over_time, writes, Var).items():
         carry[i] = write_rows(carry[i], written)
+    changes = promotions(init, [leaf.old for leaf in traced.carry])
+    report(context, sites, lambda: hidden.describe(plan) if hidden else plan.describe(), changes)
     deliver(done.sites, map(_first_return, done.returns))
     status = Status(done.active, done.active.sum(0, dtype="int32"), done.code.sum(0, dtype="int32"))
     still_running = None if traced.running is None else finals[traced.running.old]

@@ -18,6 +18,12 @@ class Option(NamedTuple):
     value: Flat | None  # None stands for zeros
 
 
+def describe_branching(taken: list[Any]) -> str:
+    if any(mask.size > 1 for mask in taken):
+        return "element-wise: every way is evaluated, and each element takes its own"
+    return "only the way taken counts; the others are skipped wherever that saves time"
+
+
 def check_structures(values: dict[str, Flat], primitive: str) -> None:
     (first_label, first), *others = values.items()
     for label, other in others:

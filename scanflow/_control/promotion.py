@@ -87,8 +87,11 @@ def stage_promoted(context: Context, init: Flat, body: Callable[[Frame, Carry], 
     )
 
 
+def promotions(init: Flat, types: list[Any]) -> list[str]:
+    before, after = map(type_name, init.layout.types), map(type_name, types)
+    names = zip(init.layout.paths, before, after, strict=True)
+    return [f"{path} from {old} to {new}" for path, old, new in names if old != new]
+
+
 def _changes(init: Flat, types: list[Any]) -> str:
-    names = zip(
-        init.layout.paths, map(type_name, init.layout.types), map(type_name, types), strict=True
-    )
-    return "; ".join(f"{path} from {old} to {new}" for path, old, new in names if old != new)
+    return "; ".join(promotions(init, types))

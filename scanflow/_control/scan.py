@@ -114,7 +114,7 @@ def while_loop(
     def step(carry: Any, _: None) -> tuple[Any, None]:
         nonlocal condition_draws
         leave("break", ~goes_on(carry))
-        condition_draws = bool(FRAMES[-1].site_shapes or FRAMES[-1].sites)
+        condition_draws = bool(FRAMES[-1].sites or FRAMES[-1].keys_drawn)
         return body_fun(carry), None
 
     context = Context("sf.while_loop", "loop", _as_length("sf.while_loop", "max_steps", max_steps))

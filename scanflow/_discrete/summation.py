@@ -40,6 +40,7 @@ class Term(NamedTuple):
 class Summed(NamedTuple):
     sites: dict[str, Site]  # in place of the summed-out ones
     carry: list[Any]  # the state's leaves after the last step; None where they have no value
+    states: int = 0
 
 
 class Summation:
@@ -92,14 +93,15 @@ class Summation:
             weights[host] = self._last_state_weights(carries, [f for f in factors if f.variables])
         handed = {name: self._hand_over(name, weights.get(name)) for name in grid.choices}
 
-        carry = []
-        if host is not None:
+        carry, states = [], 0
+        if host is not None and carries is not None:
+            states = len(np.unique(carries.space.following))
             batch_shape = _trimmed(weights[host].shape[1:], len(self._plate_shape))
             carry = [
                 select_state(x, handed[host][1], batch_shape, self._plate_shape)
                 for x in last_tables
             ]
-        return Summed({name: site for name, (site, _) in handed.items()}, carry)
+        return Summed({name: site for name, (site, _) in handed.items()}, carry, states)
 
     def _host(self) -> str:
         """The site that stands for the last state. `TraceEnum_ELBO` drops one that nothing reads."""

@@ -30,9 +30,19 @@ class Plan(NamedTuple):
     sequential_because: str | None
     blocks: list[tuple[int, int]]
 
-    @property
-    def looped(self) -> list[Leaf]:
-        return [x for stage in self.stages if stage.closed_form is None for x in stage.leaves]
+    def describe(self) -> str:
+        looped = [x.path for leaves, form in self.stages if form is None for x in leaves]
+        solved = [f"{leaves[0].path} {form.description}" for leaves, form in self.stages if form]
+        if self.sequential_because:
+            text = f"sequential, because {self.sequential_because}"
+        elif looped:
+            text = (
+                f"sequential over {', '.join(looped)} (a true recurrence); the rest is vectorised"
+            )
+        else:
+            text = "all at once"
+        skipping = ["steps after an exit are skipped in blocks"] * (len(self.blocks) > 1)
+        return "; ".join([text, *solved, *skipping])
 
 
 def must_follow_exits(graph: Graph) -> bool:
@@ -56,7 +66,7 @@ def plan_loop(step: Step, strategy: str) -> Plan:
 
 def _reason_to_run_in_order(step: Step, strategy: str) -> str | None:
     if strategy == "sequential":
-        return 'strategy="sequential"'
+        return 'strategy="sequential" asks for it'
     if step.program.effects or any("pure_callback" in node.primitives for node in step.nodes):
         return "the step has side effects or callbacks"
     if step.running is not None and must_follow_exits(step.graph):

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from numpyro.primitives import Messenger
 
+from scanflow._compat import jax_internals
 from scanflow._compat.numpyro_internals import Message, apply_stack
 from scanflow._regions.frame import FRAMES, Context, Frame
-from scanflow._regions.proxies import planned_shape
+from scanflow._regions.proxies import observed, planned_shape
 from scanflow._staging.trees import leaves_of
 
 
@@ -76,6 +77,9 @@ class Boundary(Messenger):
             shape = planned_shape(msg)
             for frame in FRAMES:
                 frame.site_shapes[msg["name"]] = shape
+            # Even if no trace waits for the site, an ambiguous one must be refused.
+            if jax_internals.current_trace() is self.frame.trace:
+                observed(self.frame, msg)
 
 
 def ask_outside(context: Context, question: Any, request: Message) -> None:

@@ -70,14 +70,17 @@ class Collector(StandIn):
                 f"{self.frame.context.primitive}, where handlers would not reach it correctly. "
                 "Use scanflow's scan and cond at every level."
             )
-        last = self.frame.sites[-1].source if self.frame.sites else None
-        if isinstance(last, dict) and last.get("_original") is msg:
-            self.frame.sites[-1].observers.append(self.handler)
-        else:
-            if msg["type"] == "sample" and enum_handler() and not msg.get("done"):
-                notes_of(msg).plain_rank = len(planned_shape(msg))
-            snapshot = {**msg, "_original": msg}
-            self.frame.sites.append(Observed(snapshot, [self.handler], self.frame.reach))
+        observed(self.frame, msg).observers.append(self.handler)
+
+
+def observed(frame: Frame, msg: Message) -> Observed:
+    """The frame's record of a message, made when the first handler sees it finished."""
+    last = frame.sites[-1].source if frame.sites else None
+    if not (isinstance(last, dict) and last.get("_original") is msg):
+        if msg["type"] == "sample" and enum_handler() and not msg.get("done"):
+            notes_of(msg).plain_rank = len(planned_shape(msg))
+        frame.sites.append(Observed({**msg, "_original": msg}, [], frame.reach))
+    return frame.sites[-1]
 
 
 class _Seeder(StandIn):

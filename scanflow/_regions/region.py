@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 
-from scanflow._compat import numpyro_internals
+from scanflow._compat import jax_internals, numpyro_internals
 from scanflow._regions import masks
 from scanflow._regions.boundary import Boundary, ask_outside
 from scanflow._regions.exits import leave
@@ -190,7 +190,7 @@ def _restrict_sample(site: Site, reach: Reach) -> Site:
     live = masks.for_site(
         reach.mask, site.fn.batch_shape[info.time_rank :], info.plate_dims, info.name
     )
-    if info.time_rank and masks.is_enumerated(live):
+    if info.time_rank and masks.is_enumerated(live) and site.log_prob is not None:
         site = with_enumerated_axes(site, live.shape)
     fields = ("given", "is_given", "unconstrained", "support", "scale")
     fields += () if info.is_latent else ("value",)
@@ -232,8 +232,8 @@ def deliver(sites: Iterable[Site], exits: Iterable[Exit] = ()) -> None:
         if traces:
             publish(site, traces)
         if waiting:
-            frame = waiting[0].frame
-            frame.require_current(f"site '{site.info.name}'", SITE_REMEDY)
-            frame.sites.append(Observed(site, [o.handler for o in waiting], frame.reach))
+            FRAMES[-1].require_current(f"site '{site.info.name}'", SITE_REMEDY)
+        if FRAMES and FRAMES[-1].trace is jax_internals.current_trace():
+            FRAMES[-1].sites.append(Observed(site, [o.handler for o in waiting], FRAMES[-1].reach))
     for exit in exits:
         leave(exit.kind, exit.taken, exit.code, exit.value)

@@ -54,7 +54,8 @@ def common_type(first: Any, second: Any) -> Any:
     if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in (first, second)):
         return None
     with jax.numpy_dtype_promotion("standard"):
-        dtype, weak_type = jax.dtypes.result_type(first, second, return_weak_type_flag=True)
+        kinds = (x.dtype.type(0).item() if x.weak_type else x.dtype for x in (first, second))
+        dtype, weak_type = jax.dtypes.result_type(*kinds, return_weak_type_flag=True)
     return Aval(shape, dtype, weak_type=weak_type)
 
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from scanflow._regions.frame import FRAMES, Frame
 from scanflow._staging.guards import Reach
@@ -17,7 +18,7 @@ class Writes(NamedTuple):
     def only_if(self, mask: Any) -> "Writes":
         if mask is None:
             return self
-        return self._replace(indices=jnp.where(mask, self.indices, jnp.iinfo("int32").max))
+        return self._replace(indices=jnp.where(mask.any(), self.indices, jnp.iinfo("int32").max))
 
 
 def write_rows(array: Any, writes: Writes) -> Any:
@@ -36,7 +37,7 @@ def write_rows(array: Any, writes: Writes) -> Any:
 def peel_writes(frame: Frame, array: Any, reach: Reach) -> tuple[Any, Writes | None]:
     """The array from which `array` was made in `frame` by writing rows alone, and those writes."""
     chain = []
-    while id(array) in frame.writes:
+    while id(array) in frame.writes and np.size(reach.mask) == 1:
         _, array, *write = frame.writes[id(array)]
         chain.append(write)
     if not chain:

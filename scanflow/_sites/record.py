@@ -116,8 +116,9 @@ def site_from_message(message: Message, observers: Sequence[Handler], live: Any)
     fn = fn if fn.batch_shape == batch_shape else fn.expand(batch_shape)
     log_prob = support = None
     with suppress(NotImplementedError):  # a distribution may offer draws alone
-        log_prob = log_prob_at_live(fn, value, live, message["intermediates"])
-        log_prob = jnp.broadcast_to(log_prob, batch_shape)
+        if observers or notes.is_summed_out:
+            log_prob = log_prob_at_live(fn, value, live, message["intermediates"])
+            log_prob = jnp.broadcast_to(log_prob, batch_shape)
     with suppress(NotImplementedError):
         support = fn.support
 
