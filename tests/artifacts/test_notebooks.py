@@ -1,0 +1,33 @@
+"""The notebooks are stored executed, and still run."""
+
+import nbformat
+import pytest
+from artifacts.commands import ROOT
+from nbclient import NotebookClient
+
+pytestmark = pytest.mark.artifacts
+
+
+@pytest.fixture(params=sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def notebook(request):
+    return nbformat.read(request.param, as_version=4)
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def count_figures(notebook):
+    outputs = [output for cell in code_cells(notebook) for output in cell.outputs]
+    return sum("image/png" in output.get("data", {}) for output in outputs)
+
+
+def test_stored_outputs_come_from_one_run_in_order(notebook):
+    counts = [cell.execution_count for cell in code_cells(notebook)]
+    assert counts == list(range(1, len(counts) + 1))
+
+
+def test_notebook_runs_and_draws_its_figures(notebook, tmp_path):
+    stored_figures = count_figures(notebook)
+    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
+    assert count_figures(notebook) == stored_figures > 0
