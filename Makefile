@@ -31,5 +31,5 @@ $(VENV)/bin/pip:
 
 # The stem names an extra of setup.cfg.
 $(VENV)/installed-%: setup.cfg pyproject.toml | $(VENV)/bin/pip
-	$(RUN) -m pip install --editable ".[$*]"
+	$(RUN) -m pip install --quiet --editable ".[$*]"
 	touch $@
