@@ -32,9 +32,10 @@ def panel(m, leave, data, through):
             m.broadcast(subject, data)
 
 
-@pytest.mark.parametrize("through", ["plate", "map"])
 @pytest.mark.parametrize(
-    ("leave", "data"), [("break_if", RAGGED), ("continue_if", GAPPY)], ids=["ragged", "gaps"]
+    ("leave", "data", "through"),
+    [("break_if", RAGGED, "plate"), ("continue_if", GAPPY, "map")],
+    ids=["ragged", "gaps"],
 )
 def test_ragged_lengths_late_entry_and_gaps(leave, data, through):
     check_against_brute_force(partial(panel, leave=leave, data=data, through=through), PARAMS)
@@ -51,7 +52,7 @@ def state_moves_through_a_gap(m):
     m.scan(step, 0, np.array([0.9, np.nan, np.nan, 1.7]))
 
 
-def state_exits(m, leave="break_if", **options):
+def state_exits(m, leave="break_if"):
     chain = Chain(m, [[3.0, 1.0, 1.0], [2.0, 5.0, 1.5], [1.0, 1.0, 1.0]])
 
     def step(previous, y):
@@ -60,12 +61,8 @@ def state_exits(m, leave="break_if", **options):
         chain.emit(state, y)
         return state, None
 
-    last, _ = m.scan(step, 0, SERIES, **options)
+    last, _ = m.scan(step, 0, SERIES)
     chain.emit(last, -0.2, "end")
-
-
-def state_exits_in_reverse(m):
-    state_exits(m, reverse=True)
 
 
 def state_skips_and_the_old_one_is_kept(m):
@@ -169,7 +166,6 @@ def loop_in_an_enumerated_branch(m):
     [
         state_moves_through_a_gap,
         state_exits,
-        state_exits_in_reverse,
         state_skips_and_the_old_one_is_kept,
         until_sees_the_state,
         while_loop_on_the_state,

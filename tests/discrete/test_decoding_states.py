@@ -43,13 +43,26 @@ def assert_drawn_from_the_posterior(model, draws):
     draws = jax.device_get(draws)
     paths = [truth.index_of({name: draws[name][i] for name in draws}) for i in range(DRAWS)]
     counts = np.bincount(paths, minlength=len(truth.paths))
-    assert stats.chisquare(counts, DRAWS * truth.posterior).pvalue > 1e-3
+    # The test needs a few draws expected in each cell, so the rare paths share one.
+    expected = DRAWS * truth.posterior
+    _, cells = np.unique(np.where(expected < 5, -1, np.arange(len(counts))), return_inverse=True)
+    assert stats.chisquare(np.bincount(cells, counts), np.bincount(cells, expected)).pvalue > 1e-3
 
 
 def inferred(model, temperature, key):
     program = handlers.substitute(config_enumerate(on_scanflow(model)), PARAMS)
     trace = handlers.trace(infer_discrete(program, -1, temperature, key)).get_trace()
     return {name: trace[name]["value"] for name in ("start", "z", "next") if name in trace}
+
+
+def test_subjects_with_the_same_data_draw_their_states_independently():
+    def twins(m):
+        chain = Chain(m, noise=3.0)
+        with m.plate("twins", 2):
+            m.broadcast(lambda y: m.scan(chain.step, 0, y)[0], np.tile(SERIES[:2], (2, 1)))
+
+    draw = jax.vmap(lambda key: sf.sample_states(key, on_scanflow(twins), PARAMS))
+    assert_drawn_from_the_posterior(twins, jax.jit(draw)(KEYS))
 
 
 def test_sample_states_draws_whole_paths_from_the_posterior():
@@ -78,7 +91,7 @@ def test_predictive_infers_the_path_for_each_draw():
         m.scan(Chain(m, noise=0.05).step, 0, np.array([1.0, -1.0, -1.0, 1.0]))
 
     draws = {"tilt": jnp.zeros(2), "gap": jnp.array([1.0, -1.0])}
-    states = Predictive(on_scanflow(sharp), draws, infer_discrete=True)(KEYS[0])["z"]
+    states = jax.jit(Predictive(on_scanflow(sharp), draws, infer_discrete=True))(KEYS[0])["z"]
     assert_array_equal(states, [[1, 0, 0, 1], [0, 1, 1, 0]])
 
 
@@ -150,7 +163,8 @@ def test_infer_discrete_decodes_the_observed_part_of_a_forecast():
 
     given = {"tilt": 0.0, "gap": 1.0, "y": np.array([1.0, -1.0, 1.0])}
     program = handlers.condition(handlers.seed(on_scanflow(model), 0), given)
-    trace = handlers.trace(infer_discrete(config_enumerate(program), -1, 0, KEYS[0])).get_trace()
+    decoding = handlers.trace(infer_discrete(config_enumerate(program), -1, 0, KEYS[0]))
+    states = jax.jit(lambda: decoding.get_trace()["z"]["value"])()
 
-    assert trace["z"]["value"].shape == (5,)
-    assert_array_equal(trace["z"]["value"][:3], [1, 0, 1])
+    assert states.shape == (5,)
+    assert_array_equal(states[:3], [1, 0, 1])

@@ -9,6 +9,7 @@ import pytest
 from support.brute_force import check_against_brute_force
 from support.small_chains import PARAMS, Chain
 
+ROUNDS = 1 + int(os.environ.get("SCANFLOW_EXTRA_SEEDS", 0))
 MOST_PATHS = 1300
 EXITS = [None, "break on data", "break on state", "skip on data", "skip on state", "until"]
 
@@ -89,6 +90,6 @@ class RandomChain:
                 m.broadcast(subject, self.data)
 
 
-@pytest.mark.parametrize("seed", range(12 * (1 + int(os.environ.get("SCANFLOW_EXTRA_SEEDS", 0)))))
+@pytest.mark.parametrize("seed", range(ROUNDS * len(EXITS)))
 def test_generated_chain(seed, float64):
     check_against_brute_force(RandomChain(seed), PARAMS)

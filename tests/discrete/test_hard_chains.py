@@ -7,11 +7,12 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import special, stats
 from support.brute_force import BruteForce, on_scanflow, summed_log_density
 from support.small_chains import PARAMS, Chain, hmm
 
 import scanflow as sf
+from scanflow._loops import closed_forms
 
 
 def chain_of(weights, series, start, noise):
@@ -33,6 +34,12 @@ HARD = {
 }
 
 
+def assert_same_density(value, gradient, truth):
+    assert_allclose(value, truth.log_density, rtol=1e-5)
+    for name in PARAMS:
+        assert_allclose(gradient[name], truth.gradient(name), rtol=1e-3, atol=1e-3, err_msg=name)
+
+
 @pytest.mark.parametrize("model", HARD.values(), ids=HARD)
 def test_value_gradient_and_states(model):
     program = on_scanflow(model)
@@ -44,11 +51,19 @@ def test_value_gradient_and_states(model):
     value, gradient, best, smoothed = jax.device_get(jax.jit(answers)(PARAMS))
 
     truth = BruteForce(model, PARAMS)
-    assert_allclose(value, truth.log_density, rtol=1e-5)
-    for name in PARAMS:
-        assert_allclose(gradient[name], truth.gradient(name), rtol=1e-3, atol=1e-3, err_msg=name)
+    assert_same_density(value, gradient, truth)
     truth.assert_best(best)
     truth.assert_marginals(smoothed, atol=1e-3)
+
+
+@pytest.mark.parametrize("case", ["only an unreachable state fits", "abandoned state revives"])
+def test_contraction_of_logarithmic_depth_is_as_safe_and_has_no_loop(case, monkeypatch):
+    monkeypatch.setattr(closed_forms, "prefers_depth", lambda: True)
+    density = jax.value_and_grad(lambda params: summed_log_density(on_scanflow(HARD[case]), params))
+    lowered = jax.jit(density).lower(PARAMS)
+
+    assert "stablehlo.while" not in lowered.as_text()
+    assert_same_density(*lowered.compile()(PARAMS), BruteForce(HARD[case], PARAMS))
 
 
 def test_gradient_is_finite_at_a_transition_probability_of_zero():
@@ -133,6 +148,24 @@ def test_a_hundred_thousand_steps(transition, optimised):
     assert_allclose(value, expected, rtol=1e-5)
     assert_allclose(smoothed, expected_smoothed, atol=1e-3)
     assert_allclose(gradient, (expected_smoothed * (series[:, None] - means)).sum(0), rtol=1e-3)
+
+
+def test_sixteen_states(float64):
+    rng = np.random.default_rng(0)
+    logits, direction = rng.normal(size=(2, 16, 16))
+    means, series = np.linspace(-3, 3, 16), rng.normal(scale=2, size=60)
+
+    def log_likelihood(shift):
+        transition = jax.nn.softmax(logits + shift * direction)
+        return summed_log_density(gaussian_hmm(transition, jnp.asarray(means), series))
+
+    value, slope = jax.jit(jax.value_and_grad(log_likelihood))(0.0)
+
+    below, expected, above = (
+        forward_backward(special.softmax(logits + shift * direction, 1), means, series)[0]
+        for shift in (-1e-5, 0, 1e-5)
+    )
+    assert_allclose([value, slope], [expected, (above - below) / 2e-5], rtol=1e-6)
 
 
 def test_memory_of_the_gradient_has_no_table_of_transitions_per_step(optimised):

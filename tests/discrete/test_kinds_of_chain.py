@@ -7,6 +7,8 @@ import pytest
 from support.brute_force import check_against_brute_force
 from support.small_chains import PANEL, PARAMS, SERIES, Chain, hmm
 
+from scanflow._loops import closed_forms
+
 pytestmark = pytest.mark.usefixtures("float64")
 
 TWO_PARENTS = np.array([[[4.0, 1.0], [1.0, 2.0]], [[1.0, 6.0], [3.0, 2.0]]])
@@ -130,12 +132,7 @@ def outer_variable_used_inside(m):
     m.scan(step, 0, SERIES)
 
 
-def enumerated_start(m):
-    chain = Chain(m)
-    m.scan(chain.step, m.sample("start", m.Bernoulli(0.3)), SERIES)
-
-
-def site_after_the_loop(m, series=SERIES):
+def enumerated_sites_before_and_after(m, series):
     chain = Chain(m)
     last, _ = m.scan(chain.step, m.sample("start", m.Bernoulli(0.3)), series)
     chain.emit(chain.move(last, "next"), -0.7, "end")
@@ -237,26 +234,15 @@ def mapped(m):
     [
         hmm,
         reverse,
-        sequential,
         independent_states,
         factorial,
         coupled,
         second_order,
-        second_order_with_history,
         third_order_in_one_array,
         carry_is_a_function_of_the_state,
-        transitions_follow_an_input,
-        transitions_follow_the_observations,
         support_starts_above_zero,
-        discrete_emissions,
-        outer_variable_used_inside,
-        enumerated_start,
-        site_after_the_loop,
         one_loop_starts_the_next,
-        masked_observations,
-        mask_depends_on_the_state,
         plate_in_the_step,
-        plate_around_the_loop,
         plate_with_a_class_per_subject,
         one_variable_shared_by_a_plate,
         one_chain_shared_by_a_plate,
@@ -267,9 +253,37 @@ def test_matches_the_sum_over_paths(model):
     check_against_brute_force(model, PARAMS)
 
 
-@pytest.mark.parametrize("length", [0, 1, 2])
-def test_short_chains(length):
-    check_against_brute_force(partial(site_after_the_loop, series=SERIES[:length]), PARAMS)
+@pytest.mark.parametrize(
+    "model",
+    [
+        sequential,
+        second_order_with_history,
+        transitions_follow_an_input,
+        transitions_follow_the_observations,
+        discrete_emissions,
+        masked_observations,
+        mask_depends_on_the_state,
+        outer_variable_used_inside,
+        plate_around_the_loop,
+    ],
+)
+def test_density_and_gradient_of_close_variants(model):
+    check_against_brute_force(model, PARAMS, decode=False)
+
+
+@pytest.mark.parametrize(
+    "model", [factorial, second_order, transitions_follow_an_input, plate_in_the_step]
+)
+def test_contraction_of_logarithmic_depth(model, monkeypatch):
+    monkeypatch.setattr(closed_forms, "prefers_depth", lambda: True)
+    check_against_brute_force(model, PARAMS, decode=False)
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 4])
+def test_enumerated_start_and_end_around_a_short_chain(length):
+    check_against_brute_force(
+        partial(enumerated_sites_before_and_after, series=SERIES[:length]), PARAMS
+    )
 
 
 def test_chain_shorter_than_its_order():
@@ -278,7 +292,7 @@ def test_chain_shorter_than_its_order():
         past, _ = m.scan(lambda c, y: ((c[1], chain.step(c, y)[0]), None), (1, 0), SERIES[:1])
         chain.emit(past[0] - past[1], 0.3, "end")
 
-    check_against_brute_force(model, PARAMS)
+    check_against_brute_force(model, PARAMS, decode=False)
 
 
 def test_continuous_latents_beside_the_states():

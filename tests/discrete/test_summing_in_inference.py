@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers
+from numpyro.contrib.funsor import config_enumerate, enum
 from numpyro.infer import NUTS, TraceEnum_ELBO
 from numpyro.infer.util import initialize_model
 from scipy import stats
@@ -63,7 +64,9 @@ def test_nuts_potential_has_only_the_continuous_coordinates():
 
         m.scan(step, (0, 0.0), SERIES)
 
-    start = initialize_model(jax.random.key(0), on_scanflow(model)).param_info
+    start = jax.jit(lambda key: initialize_model(key, on_scanflow(model)).param_info)(
+        jax.random.key(0)
+    )
 
     assert jax.tree.map(jnp.shape, start.z) == {"tilt": (), "gap": (), "drift": (4,)}
     truth = BruteForce(model, jax.device_get(start.z))
@@ -120,10 +123,12 @@ def test_the_step_sees_plain_values_and_the_trace_has_no_helper_sites():
 
         m.scan(step, 0, SERIES)
 
-    trace = initialize_model(jax.random.key(0), on_scanflow(model)).model_trace
+    enumerated = enum(config_enumerate(on_scanflow(model)), -1)
+    traced = handlers.trace(handlers.substitute(enumerated, PARAMS))
+    jax.eval_shape(lambda: traced())
 
     assert shapes == {()}
-    assert not [name for name in trace if "_PREV_" in name]
+    assert not [name for name in traced.trace if "_PREV_" in name]
 
 
 def test_scope_renames_the_chain():

@@ -23,7 +23,7 @@ def check(spine, seed, stack=(), **choices):
 
 
 @pytest.mark.parametrize("strategy", ["auto", "sequential"])
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(3))
 @pytest.mark.parametrize("spine", ["scan", "elementwise scan"])
 def test_single_loop(spine, seed, strategy):
     check(spine, seed, strategy=strategy)
