@@ -9,7 +9,7 @@ from numpyro.infer import MCMC, NUTS
 from numpyro.infer.util import initialize_model
 
 from benchmarks import agreement
-from benchmarks.measures import show_seconds
+from benchmarks.measures import show_seconds, three_digits
 from benchmarks.rows import Measure
 
 WARMUP, DRAWS = 300, 500
@@ -65,4 +65,6 @@ FIRST_DRAW = _start_up_time(_first_draw, rounds=2)
 # NumPyro's enumeration takes most of a minute to start, which dwarfs the noise of one round.
 FIRST_DRAW_ONCE = _start_up_time(_first_draw, rounds=1)
 INITIALIZATION = _start_up_time(_initialize, rounds=1)
-EFFECTIVE_SAMPLES = Measure(_seconds_per_effective_sample, lambda cost: f"{1 / cost:.3g} ESS/s")
+EFFECTIVE_SAMPLES = Measure(
+    _seconds_per_effective_sample, lambda cost: f"{three_digits(1 / cost)} ESS/s"
+)

@@ -3,6 +3,8 @@
 import math
 import time
 
+import numpy as np
+
 from benchmarks import agreement
 from benchmarks.rows import Measure
 
@@ -11,10 +13,14 @@ MIN_ROUNDS, MAX_ROUNDS = 3, 15
 ROW_SECONDS = 1.5  # After this long, a row settles for MIN_ROUNDS.
 
 
+def three_digits(value):
+    return np.format_float_positional(value, precision=3, fractional=False, trim="-")
+
+
 def _with_unit(value, units):
     """`units` maps names to sizes, largest first."""
     name = next((name for name, size in units.items() if value >= size), list(units)[-1])
-    return f"{float(f'{value / units[name]:.3g}'):g} {name}"
+    return f"{three_digits(value / units[name])} {name}"
 
 
 def show_seconds(value):

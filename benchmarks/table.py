@@ -6,6 +6,8 @@ from importlib.metadata import version
 
 import jax
 
+from benchmarks.measures import three_digits
+
 COLUMNS = ("row", "scanflow", "peer", "peer's figure", "ratio", "target", "met")
 VERDICTS = {True: "yes", False: "**no**", None: ""}
 
@@ -15,7 +17,7 @@ def _cells(*cells):
 
 
 def _ratio(value):
-    return f"1/{1 / value:.3g}" if 0 < value < 0.8 else f"{value:.3g}"
+    return f"1/{three_digits(1 / value)}" if 0 < value < 0.8 else three_digits(value)
 
 
 def header():

@@ -159,7 +159,7 @@ def _exit_rows(width, batched):
     for stop, versus_masked in (VMAP_VERSUS_MASKED if batched else VERSUS_MASKED).items():
         depth = "never" if stop == HORIZON else f"at-{stop}"
         targets = {NUMPYRO: VERSUS_NUMPYRO, MASKED: versus_masked}
-        targets |= dict.fromkeys(equinox_kinds, SCAN_VERSUS_EQUINOX)
+        targets |= dict.fromkeys(equinox_kinds, None if batched else SCAN_VERSUS_EQUINOX)
         yield row(f"gradient exit-{depth}", measures.TIME, "scan", targets, stop)
         if not batched:
             targets = dict.fromkeys(equinox_kinds, WHILE_VERSUS_EQUINOX)

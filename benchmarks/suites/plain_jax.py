@@ -29,7 +29,9 @@ def _stage(number, matrix, failing_stage):
     """An error code and a payload. The first stage is a cheap check; the others are heavy."""
     for _ in range(0 if number == 1 else 4):
         matrix = jnp.tanh(matrix @ matrix / 8)
-    return jnp.where(failing_stage == number, number, 0), matrix
+    # The code reads the payload, so a stage that fails has still done its work.
+    failed = (failing_stage == number) | jnp.isnan(matrix).any()
+    return jnp.where(failed, number, 0), matrix
 
 
 @sf.early_return
