@@ -8,20 +8,25 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import deterministic, handlers, param, plate, sample
-from numpyro.infer.reparam import LocScaleReparam
 from scipy.stats import norm
 from support import unrolled
 from support.agreement import assert_means_python, assert_same_simulation, series_for
 from support.runs import assert_close, density, refused, simulate, trace_of
-from support.toy_models import NOISE, PANEL, XS, YS, T, ar1, ar1_joint, ar1_prior, ar1_step, chain
+from support.toy_models import (
+    NOISE,
+    PANEL,
+    XS,
+    YS,
+    T,
+    ar1,
+    ar1_joint,
+    ar1_prior,
+    ar1_step,
+    chain,
+    non_centre_x,
+)
 
 import scanflow as sf
-
-
-def non_centre_x(site):
-    name, _ = unrolled.split_name(site["name"])
-    return LocScaleReparam(0) if name.endswith("x") else None
-
 
 HANDLERS = {
     "scope": partial(handlers.scope, prefix="unit"),
@@ -56,7 +61,7 @@ def test_a_giver_inside_the_step_takes_one_steps_value(give):
     assert_close(run.output[1], PANEL)
 
 
-@pytest.mark.parametrize("order", permutations(["scope", "reparam", "condition"]), ids="-".join)
+@pytest.mark.parametrize("order", [*permutations(["scope", "reparam", "condition"])], ids="-".join)
 def test_three_handlers_in_every_order(order):
     def program(loops):
         data = series_for(loops, {"y": YS, "unit/y": -YS})

@@ -20,6 +20,8 @@ from support.toy_models import INNOVATION, NOISE, PERSISTENCE, XS, YS, ar1, chai
 
 import scanflow as sf
 
+EXP = dist.transforms.ExpTransform()
+
 
 def with_reparam(program, method):
     def config(site):
@@ -34,12 +36,11 @@ def shifted_lognormal(previous):
     )
 
 
-EXP = dist.transforms.ExpTransform()
 METHODS = {
     "partly centred": (reparam.LocScaleReparam(0.3), dist.Normal, 0.0),
     "shape parameter": (reparam.LocScaleReparam(0, ["df"]), partial(dist.StudentT, 4.0), 0.0),
     "transform": (reparam.TransformReparam(), shifted_lognormal, 0.0),
-    "explicit": (reparam.ExplicitReparam(EXP), lambda x: dist.Gamma(2.0, 1 + x), 0.0),
+    "explicit": (reparam.ExplicitReparam(EXP.inv), lambda x: dist.Gamma(2.0, 1 + x), 0.0),
     "projected": (reparam.ProjectedNormalReparam(), dist.ProjectedNormal, np.ones(3)),
 }
 

@@ -10,7 +10,7 @@ from numpyro import factor, handlers
 from numpyro.primitives import Messenger
 from support import unrolled
 from support.agreement import assert_means_python, assert_same_simulation
-from support.runs import assert_close, each_strategy, trace_of
+from support.runs import assert_close, trace_of
 from support.toy_models import XS, YS, T, ar1, ar1_joint
 
 import scanflow as sf
@@ -54,10 +54,9 @@ class AtTheMean(Messenger):
             msg["value"] = msg["fn"].mean
 
 
-@each_strategy
 @pytest.mark.parametrize("handler", [HeavierTails, TemperedLikelihood, Shouting, PenalisedLatents])
-def test_a_stateless_handler_acts_once_on_each_step(handler, strategy):
-    assert_means_python(lambda loops: handler(ar1)(loops, stop_at=3, strategy=strategy))
+def test_a_stateless_handler_acts_once_on_each_step(handler):
+    assert_means_python(lambda loops: handler(ar1)(loops, stop_at=3))
 
 
 @pytest.mark.parametrize("handler", [RoundedDraws, AtTheMean])

@@ -43,6 +43,7 @@ def test_render_model(model):
     graph = numpyro.render_model(model, render_distributions=True).source
     assert all(edge in graph for edge in ["start -> x", "x -> y", "noise -> y"])
     assert "noise -> x" not in graph
+    assert numpyro.render_model(model, render_distributions=True).source == graph
 
 
 def test_format_shapes(model):

@@ -9,15 +9,15 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import deterministic, handlers, sample
 from numpyro.contrib.control_flow import scan as numpyro_scan
-from numpyro.infer import NUTS, Predictive
-from support.runs import assert_trees_close, fit, potential_and_gradient, simulate
+from numpyro.infer import Predictive
+from support.runs import assert_trees_close, potential_and_gradient, simulate
 
 from scanflow import scan
 
 PERIOD, HORIZON = 4, 6
-TIMES = np.arange(24 + HORIZON)
+TIMES = np.arange(24)
 TRUTH = 2 + 0.1 * TIMES + np.array([0.5, -0.2, 0.3, -0.6])[TIMES % PERIOD]
-SERIES = jnp.asarray(TRUTH[:-HORIZON] + np.random.default_rng(0).normal(0, 0.05, 24))
+SERIES = jnp.asarray(TRUTH + np.random.default_rng(0).normal(0, 0.05, 24))
 
 
 def autoregression(scan, future=0):
@@ -72,9 +72,17 @@ def test_same_potential_as_with_numpyros_scan(model):
     assert_trees_close(ours, numpyros)
 
 
-def test_holt_winters_forecasts_the_held_out_series():
-    draws = fit(NUTS(partial(holt_winters, scan)), draws=200).get_samples()
-    predictive = Predictive(partial(holt_winters, scan, future=HORIZON), draws)
-    forecast = predictive(jax.random.key(1))["forecast"]
-    assert np.all(np.abs(forecast.mean(0) - TRUTH[-HORIZON:]) < 3 * forecast.std(0))
-    assert np.all(forecast.std(0) < 0.25)
+def test_holt_winters_forecasts_as_with_numpyros_scan():
+    draws = {
+        "gains": np.array([[0.3, 0.1, 0.2], [0.8, 0.5, 0.1]]),
+        "noise": np.full(2, 1e-6),
+        "level": np.array([2.0, 1.5]),
+        "trend": np.array([0.1, 0.0]),
+        "seasons": np.array([[0.5, -0.2, 0.3, -0.6], [0.0, 0.0, 0.0, 0.0]]),
+    }
+
+    def forecast(scan):
+        predictive = Predictive(partial(holt_winters, scan, future=HORIZON), draws)
+        return jax.jit(predictive)(jax.random.key(0))
+
+    assert_trees_close(forecast(scan), forecast(numpyro_scan))

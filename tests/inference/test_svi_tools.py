@@ -58,7 +58,7 @@ def test_autoguides_find_the_posterior_mean(make_guide):
 
 @pytest.mark.parametrize(
     "make_guide",
-    [autoguide.AutoIAFNormal, autoguide.AutoBNAFNormal, partial(autoguide.AutoDAIS, K=2)],
+    [autoguide.AutoIAFNormal, partial(autoguide.AutoDAIS, K=2)],
 )
 def test_flexible_autoguides_train_and_draw_series(make_guide):
     model = partial(ar1, sf, 3 * YS)

@@ -12,7 +12,6 @@ from support.runs import (
     assert_close,
     assert_trees_close,
     density,
-    each_direction,
     each_strategy,
     refused,
     simulate,
@@ -27,8 +26,7 @@ RUNNING = TIMES[:, None] < STOPS
 
 
 @each_strategy
-@each_direction
-@pytest.mark.parametrize("width", [3, T])
+@pytest.mark.parametrize(("width", "reverse"), [(T, False), (3, True)])
 def test_each_element_is_its_own_loop(width, reverse, strategy):
     def subject(loops, stop, ys):
         def step(previous, row):

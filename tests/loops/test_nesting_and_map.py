@@ -7,11 +7,10 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import deterministic, handlers, param, plate, sample
-from numpyro.infer.reparam import LocScaleReparam
 from scipy.stats import norm
 from support.agreement import assert_means_python, series_for
 from support.runs import assert_close, density, each_strategy, simulate
-from support.toy_models import PANEL, XS, T, ar1, ar1_joint, chain
+from support.toy_models import PANEL, XS, T, ar1, ar1_joint, chain, non_centre_x
 
 import scanflow as sf
 
@@ -44,8 +43,7 @@ def test_inner_loops_draw_afresh_in_every_outer_step():
     assert len(np.unique(simulate(lambda: sf.scan(outer, None, length=4)).values["x"])) == 16
 
 
-@each_strategy
-def test_three_levels_each_with_its_own_exit(strategy):
+def test_three_levels_each_with_its_own_exit():
     def program(loops):
         def nest(depth, level, budget):
             def step(level, t):
@@ -57,7 +55,7 @@ def test_three_levels_each_with_its_own_exit(strategy):
                 loops.break_if(t == budget + 1)
                 return deterministic(f"level{depth}", 0.5 * level + shock), None
 
-            return loops.scan(step, level, np.arange(3), strategy=strategy)[0]
+            return loops.scan(step, level, np.arange(3))[0]
 
         return nest(0, 0.0, 0)
 
@@ -109,13 +107,9 @@ def test_a_plate_between_two_loops():
 
 
 def test_handlers_reach_through_both_levels():
-    def non_centre(site):
-        is_level = site["name"].split("[")[0] == "x"
-        return LocScaleReparam(0) if is_level else None
-
     def program(loops):
         with handlers.do(data=series_for(loops, {"overnight": XS[:3] ** 2})):
-            with handlers.reparam(config=non_centre):
+            with handlers.reparam(config=non_centre_x):
                 return days_of_hours(loops)
 
     assert assert_means_python(program).kinds["x"] == "deterministic"

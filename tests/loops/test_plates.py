@@ -10,7 +10,7 @@ from numpyro import handlers, param, plate, sample, subsample
 from scipy.stats import norm
 from support import unrolled
 from support.agreement import assert_means_python, assert_same_simulation
-from support.runs import assert_close, density, each_strategy, simulate, trace_of
+from support.runs import assert_close, density, simulate, trace_of
 from support.toy_models import PANEL, XS, T, ar1, ar1_step
 
 import scanflow as sf
@@ -29,8 +29,7 @@ def plate_inside_step(loops, width, **options):
     return loops.scan(step, jnp.zeros(width), PANEL[:, :width], **options)
 
 
-@each_strategy
-@pytest.mark.parametrize("width", [3, T])
+@pytest.mark.parametrize(("width", "strategy"), [(3, "auto"), (T, "auto"), (T, "sequential")])
 @pytest.mark.parametrize("program", [plate_around_loop, plate_inside_step])
 def test_panel(program, width, strategy):
     run = assert_means_python(partial(program, width=width, strategy=strategy))

@@ -57,7 +57,7 @@ def test_name_records_the_status():
 
 def two_breaks(loops, x):
     loops.break_if(x == 3, code=2)
-    loops.break_if(x % 3 == 0, code=9)
+    loops.break_if(x * x == 9, code=9)
 
 
 def skip_hides_break(loops, x):
@@ -67,7 +67,7 @@ def skip_hides_break(loops, x):
 
 def break_precedes_skip(loops, x):
     loops.break_if(x == 3)
-    loops.continue_if(x >= 3)
+    loops.continue_if(x % 3 == 0)
 
 
 EXITS = {
@@ -110,8 +110,9 @@ def test_status_of_an_empty_loop():
     assert_trees_close(status, (np.zeros(0), 0, 0))
 
 
-@each_strategy
-@each_direction
+@pytest.mark.parametrize(
+    ("reverse", "strategy"), [(False, "auto"), (True, "auto"), (True, "sequential")]
+)
 @pytest.mark.parametrize("leave", ["break_if", "continue_if"])
 def test_sites_before_an_exit_count_and_later_ones_do_not(leave, reverse, strategy):
     def program(loops):

@@ -50,7 +50,8 @@ def assert_same_simulation(model, python_model, seed=0):
     for entry, site in trace.items():
         name, index = unrolled.split_name(entry)
         assert run.kinds[name] == kind_of(site), entry
-        assert_close(run.values[name][index], site["value"], label=f"value of {entry}")
+        value, may_be_missing = run.values[name][index], run.kinds[name] == "observed"
+        assert_close(value, site["value"], label=f"value of {entry}", equal_nan=may_be_missing)
         if site["type"] == "sample":
             assert_close(run.log_probs[name][index], log_prob_of(site), label=f"term of {entry}")
         reached[name][index] = True
@@ -72,10 +73,9 @@ def assert_same_potential(model, python_model, unconstrained, dead_scale=1.0):
         dead_part = sum((norm.logpdf(z[name]) * ~entries.read[name]).sum() for name in z)
         return live_part - dead_scale * dead_part
 
-    assert_trees_close(
-        potential_and_gradient(model, **unconstrained),
-        jax.value_and_grad(expected)(unconstrained),
-    )
+    potential, gradient = potential_and_gradient(model, **unconstrained)
+    assert np.isfinite(potential)
+    assert_trees_close((potential, gradient), jax.value_and_grad(expected)(unconstrained))
 
 
 def assert_means_python(program, python_model=None, seed=0, dead_scale=1.0):

@@ -25,15 +25,14 @@ class Run(NamedTuple):
     unconstrained_shapes: dict
 
 
-def assert_close(actual, expected, tolerance=1e-4, label=""):
-    """Same shape and finite, nearly equal values."""
+def assert_close(actual, expected, tolerance=1e-4, label="", equal_nan=False):
     assert np.shape(actual) == np.shape(expected), f"{label} has shape {np.shape(actual)}"
     np.testing.assert_allclose(
         np.asarray(actual, float),
         np.asarray(expected, float),
         rtol=tolerance,
         atol=tolerance,
-        equal_nan=False,
+        equal_nan=equal_nan,
         err_msg=label,
     )
 

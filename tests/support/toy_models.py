@@ -3,7 +3,9 @@
 import numpy as np
 import numpyro.distributions as dist
 from numpyro import sample
+from numpyro.infer.reparam import LocScaleReparam
 from scipy.stats import norm
+from support.unrolled import split_name
 
 XS = np.array([0.4, -0.9, 1.3, 0.2, -1.6])
 YS = np.array([1.1, -2.0, 0.3, 2.4, -0.7])
@@ -45,6 +47,11 @@ def ar1_posterior(ys):
     whitening = (np.eye(len(ys)) - PERSISTENCE * np.eye(len(ys), k=-1)) / INNOVATION
     covariance = np.linalg.inv(whitening.T @ whitening + np.eye(len(ys)) / NOISE**2)
     return covariance @ ys / NOISE**2, np.sqrt(np.diag(covariance))
+
+
+def non_centre_x(site):
+    """A `reparam` config for `x`, scoped or not, in a loop or unrolled."""
+    return LocScaleReparam(0) if split_name(site["name"])[0].endswith("x") else None
 
 
 def chain(loops, transition, length=T, init=0.0, **options):
