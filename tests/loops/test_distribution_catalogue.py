@@ -34,27 +34,45 @@ def stacked_site(make, length, key=None, given=None, stop_at=None):
     return trace["x"]
 
 
+def value_in_support(fn, v):
+    """A value that differs between steps and between elements, wherever the support allows."""
+    waves = jnp.sin(v + np.arange(np.prod(fn.shape()), dtype="f").reshape(fn.shape()))
+    if isinstance(fn, dist.Delta):
+        return fn.v
+    if fn.support.is_discrete:
+        lowest = fn.support.feasible_like(jnp.zeros(fn.shape(), int))
+        return lowest if fn.event_shape else lowest + (waves > 0)
+    if fn.support is dist.constraints.sphere:
+        return waves / jnp.linalg.norm(waves)
+    transform = dist.biject_to(fn.support)
+    return transform(jnp.resize(waves, transform.inverse_shape(fn.shape())))
+
+
 @pytest.mark.parametrize("name", CLASS_NAMES)
 def test_stacked_terms_are_those_of_each_step(name):
     make = CATALOGUE[name]
-    stand_in = np.stack([STAND_INS[name]] * 3) if name in STAND_INS else None
+    if name == "GaussianCopulaBeta" or name.endswith("TruncatedGamma"):
+        pytest.importorskip("tensorflow_probability", reason="NumPyro's sampler needs it")
+
+    def one_step(v):
+        value = jnp.asarray(STAND_INS[name]) if name in STAND_INS else value_in_support(make(v), v)
+        return value, make(v).log_prob(value)
 
     @jax.jit
     def run(key):
-        drawn = stacked_site(make, 3, key, stand_in)
-        values = drawn["value"]
-        one_step = make(XS[0])
-        assert drawn["fn"].batch_shape == (3, *one_step.batch_shape)
-        assert drawn["fn"].event_shape == one_step.event_shape
+        values, expected = jax.lax.map(one_step, XS[:3])
+        observed = stacked_site(make, 3, given=values)
+        assert observed["fn"].batch_shape == expected.shape
+        if name not in STAND_INS:  # only traced, as compiling every sampler would take minutes
+            assert stacked_site(make, 3, key)["value"].shape == values.shape
 
         padding = jnp.full_like(values[:1], jnp.nan if values.dtype.kind == "f" else -1)
         padded = stacked_site(make, 4, given=jnp.concatenate([values, padding]), stop_at=3)
-        expected = jax.lax.map(lambda row: make(row[0]).log_prob(row[1]), (XS[:3], values))
-        return log_prob_of(drawn), log_prob_of(padded), expected
+        return log_prob_of(observed), log_prob_of(padded), expected
 
-    drawn, padded, expected = run(jax.random.key(0))
+    observed, padded, expected = run(jax.random.key(0))
     assert np.all(np.isfinite(expected))
-    assert_close(drawn, expected)
+    assert_close(observed, expected)
     assert_close(padded, np.concatenate([expected, np.zeros_like(expected[:1])]))
 
 
@@ -67,13 +85,14 @@ def test_a_stacked_distribution_draws_and_scores_whole_series(name, length):
 
     @jax.jit
     def run(key):
-        series = stacked_site(make, length, key)["fn"]
-        values = series.sample(key, (3,))
+        site = stacked_site(make, length, key)
+        values = jnp.concatenate([site["value"][None], site["fn"].sample(key, (2,))])
         expected = [make(XS[t]).log_prob(values[:, t]) for t in range(length)]
-        return values, series.log_prob(values), jnp.stack(expected, 1)
+        return values, log_prob_of(site), site["fn"].log_prob(values), jnp.stack(expected, 1)
 
-    values, terms, expected = run(jax.random.key(0))
+    values, own_terms, terms, expected = run(jax.random.key(0))
     assert values.shape == (3, length, 3)
+    assert_close(own_terms, expected[0])
     assert_close(terms, expected)
 
 

@@ -98,7 +98,9 @@ def test_log_likelihood_at_a_point(reference, name, model):
 @each_posterior
 def test_posterior(reference, optimised, name, model):
     columns, expected = reference(name)
-    start = init_to_value(values=by_site(expected["point_check"]["parameters"]))
+    # NumPyro notices that one latent bounds another only when the bound is a JAX array.
+    medians = jax.tree.map(jnp.asarray, by_site(expected["point_check"]["parameters"]))
+    start = init_to_value(values=medians)
     kernel = NUTS(partial(model, columns), dense_mass=True, init_strategy=start)
     draws = fit(kernel, warmup=400).get_samples()
     means, sds, errors = (

@@ -106,7 +106,6 @@ CATALOGUE = {
     **_named("LeftCensoredDistribution RightCensoredDistribution", _normals, FLAGS),
     **_named("IntervalCensoredDistribution", _normals, FLAGS, np.zeros(3, bool)),
     **_named("TruncatedPolyaGamma", (3,)),
-    **_named("ImproperUniform", d.constraints.greater_than(-POSITIVES), (3,), ()),
     **_named("FoldedDistribution", _normals),
     **_named("Independent", _normals, 1),
     **_named("ExpandedDistribution", d.Normal, (3,)),
@@ -128,6 +127,7 @@ CATALOGUE = {
     **_named("SineBivariateVonMises", _real, REALS, POSITIVES, 2.0, 0.3),
     **_named("ZeroSumNormal", positive, (3,)),
     "EulerMaruyama": lambda v: d.EulerMaruyama(POSITIVES, lambda x, t: (v - x, 0.5), d.Normal(v)),
+    "ImproperUniform": lambda _: d.ImproperUniform(d.constraints.less_than(POSITIVES), (3,), ()),
     "MixtureGeneral": lambda v: d.MixtureGeneral(_choice(v), [d.Normal(v), d.Cauchy(), d.Gumbel()]),
     "SineSkewed": lambda v: d.SineSkewed(d.VonMises(v, POSITIVES).to_event(1), FRACTIONS / 2),
     "TransformedDistribution": lambda v: d.TransformedDistribution(
