@@ -18,12 +18,14 @@ from support.brute_force import summed_log_density
 
 import scanflow as sf
 
-SUMMED = {"enumerate": "parallel"}
+
+def summed(name, distribution):
+    return numpyro.sample(name, distribution, infer={"enumerate": "parallel"})
 
 
 def hidden_chain(initial, transition, emit, series):
     def step(probs, row):
-        state = numpyro.sample("state", dist.Categorical(probs), infer=SUMMED)
+        state = summed("state", dist.Categorical(probs))
         emit(state, row)
         return jnp.asarray(transition)[state], None
 
@@ -80,7 +82,7 @@ def test_hamilton_gnp(reference, float64):
 
     def model():
         def draw(name, probs):
-            return numpyro.sample(name, dist.Categorical(probs), infer=SUMMED)
+            return summed(name, dist.Categorical(probs))
 
         def step(carry, y):
             states, lagged = carry
@@ -109,7 +111,7 @@ def capture_recapture(columns, survival, detection):
     def year(_, row):
         survival, marked, caught, seen_from_now_on = row
         sf.continue_if(~marked)
-        alive = numpyro.sample("alive", dist.Bernoulli(survival), infer=SUMMED)
+        alive = summed("alive", dist.Bernoulli(survival))
         # The exit leaves later captures unscored, so they have to rule out death here.
         numpyro.factor("not_seen_again", jnp.where((alive == 0) & seen_from_now_on, -jnp.inf, 0))
         sf.break_if(alive == 0)
