@@ -94,7 +94,7 @@ def _outermost_first(reports: list[Report]) -> list[Report]:
     waiting: list[tuple[int, Any, list[Report]]] = []
     for report in reports:  # a primitive reports when it ends, so after everything inside it
         inside = [part for depth, _, part in waiting if depth > report.depth]
-        key = (report.primitive, report.location, report.sites)
+        key = (report.title, report.sites)
         waiting = [entry for entry in waiting if entry[0] <= report.depth and entry[1] != key]
         waiting.append((report.depth, key, [report, *(x for part in inside for x in part)]))
     return [report for _, _, part in waiting for report in part]
@@ -104,7 +104,7 @@ def _section(report: Report, trace: dict[str, Message]) -> _Section:
     steps = "" if report.length is None else f", length {report.length}"
     facts = [f"path: {report.path}", *(f"promoted: {change}" for change in report.promotions)]
     rows = [_row(trace[name]) for name in report.sites if name in trace]
-    return _Section(f"{report.primitive} at {report.location}{steps}", report.depth, facts, rows)
+    return _Section(f"{report.title}{steps}", report.depth, facts, rows)
 
 
 def _row(site: Message) -> tuple[str, ...]:

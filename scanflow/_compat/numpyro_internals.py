@@ -145,6 +145,11 @@ def decoding_request() -> tuple[Callable[[], Any], Any] | None:
     return model, found["rng_key"] if found["temperature"] else None
 
 
+def is_in_importance_trace() -> bool:
+    """Whether the caller is one of the ELBOs that read `ELBO_TERM`."""
+    return _locals_of_caller(infer_util.__name__, "get_importance_trace") is not None
+
+
 def is_in_enum_elbo() -> bool:
     """`TraceEnum_ELBO` scales a sum as a whole, and unmasks summed sites; NUTS does neither."""
     return _locals_of_caller("numpyro.infer.elbo", "get_importance_trace_enum") is not None

@@ -1,6 +1,5 @@
 """`cond` and `switch`."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from scanflow._control.errors import check_function, user_facing
 from scanflow._control.outputs import Option, check_structures, describe_branching, merge_outputs
 from scanflow._control.report import report
 from scanflow._regions import masks
@@ -26,6 +26,7 @@ from scanflow._staging.trees import map_leaves
 _NO_OPERAND: Any = object()
 
 
+@user_facing
 def cond(
     pred: ArrayLike,
     true_fun: Callable,
@@ -56,6 +57,7 @@ def cond(
     return _branch("sf.cond", branches, [pred, ~pred], operands)
 
 
+@user_facing
 def switch(index: ArrayLike, branches: Sequence[Callable], *operands: Any) -> Any:
     """`branches[index](*operands)`, with `index` clamped into range. Otherwise like `cond`.
 
@@ -79,21 +81,7 @@ def switch(index: ArrayLike, branches: Sequence[Callable], *operands: Any) -> An
 
 def _check_branches(primitive: str, branches: dict[str, Any], operands: tuple) -> None:
     for label, branch in branches.items():
-        if not callable(branch):
-            raise TypeError(
-                f"{primitive}: {label} must be callable, but got {type(branch).__name__}. Wrap the "
-                "value in a function, as in `lambda: value`."
-            )
-        if not inspect.isfunction(branch):
-            continue
-        signature = inspect.signature(branch, follow_wrapped=False)
-        try:
-            signature.bind(*operands)
-        except TypeError:
-            raise TypeError(
-                f"{primitive}: every branch takes all the operands, but {label} has the signature "
-                f"{signature} and there are {len(operands)} operands. Make them agree."
-            ) from None
+        check_function(primitive, label, branch, len(operands), f"all {len(operands)} operands")
 
 
 def _own_copy(operands: tuple) -> tuple:
@@ -177,6 +165,6 @@ def _branch(
                 and not site.support.is_discrete
             ):
                 raise support_depends_on_sum(site.info.name)
-    report(context, merged, lambda: describe_branching(taken))
+    report(context, branches.values(), merged, lambda: describe_branching(taken))
     deliver(merged, exits)
     return output

@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from scanflow._compat import jax_internals
+from scanflow._control.errors import user_facing
 from scanflow._control.outputs import Option, describe_branching, merge_outputs
 from scanflow._control.report import report
 from scanflow._regions.frame import Context, Frame, in_loop
@@ -71,6 +72,7 @@ def early_return(fn: Callable[P, Any]) -> Callable[P, Result]:
         raise TypeError(f"sf.early_return decorates a function, but got {type(fn).__name__}.")
     primitive = f"@sf.early_return {getattr(fn, '__name__', 'function')}"
 
+    @user_facing
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Result:
         def trace_function(frame: Frame) -> Any:
@@ -93,7 +95,7 @@ def early_return(fn: Callable[P, Any]) -> Callable[P, Result]:
         ]
         code = sum((jnp.where(r.taken, r.code, 0) for r in returns), start=jnp.int32(0))
         result = Result(merge_outputs(options, primitive), code)
-        report(context, sites, lambda: describe_branching([option.taken for option in options]))
+        report(context, [], sites, lambda: describe_branching([option.taken for option in options]))
         deliver(sites, loop_exits)
         return result
 

@@ -11,13 +11,14 @@ from scanflow._compat import numpyro_internals
 from scanflow._control.step import Outputs, TracedStep
 from scanflow._discrete.checks import quoted
 from scanflow._discrete.decode import find_paths
-from scanflow._discrete.summation import Summation, Term
+from scanflow._discrete.summation import IMPOSSIBLE, Summation, Term
 from scanflow._discrete.tables import Grid
 from scanflow._loops.plan import Plan
 from scanflow._loops.step import Leaf
 from scanflow._regions import enumeration
 from scanflow._regions.frame import FRAMES, Context, StandIn, real_handlers
 from scanflow._regions.region import Staged
+from scanflow._sites.layers import Total
 from scanflow._sites.no_value import NoValue, ValuedSites
 from scanflow._sites.publish import with_dead_entries
 from scanflow._sites.record import Site
@@ -29,7 +30,7 @@ from scanflow._staging.trees import leaves_of
 def decode_for_infer_discrete(context: Context) -> bool:
     """Under `infer_discrete`, decode the whole model once, so that loops can take their paths.
 
-    NumPyro then decodes the sites outside the loops given those paths, which is the same joint law.
+    NumPyro then decodes the sites after the loops given those paths, which is the same joint law.
     """
     enum = enumeration.enum_handler()
     request = numpyro_internals.decoding_request() if numpyro_internals.is_enum(enum) else None
@@ -38,6 +39,20 @@ def decode_for_infer_discrete(context: Context) -> bool:
         with outermost.outside(), numpyro_internals.fresh_funsor_axes():
             enumeration.DECODED[enum] = find_paths(*request)
     return request is not None
+
+
+def pin_decoded_sites(context: Context) -> None:
+    """Hold the sites before a loop at their decoded values: they decide what is dead in it."""
+    paths = enumeration.DECODED.get(enumeration.enum_handler() or context)
+    if paths is None:
+        return
+    summing = list(filter(numpyro_internals.is_enum_trace, real_handlers()))[-1]
+    with (FRAMES[0].context if FRAMES else context).outside():
+        for name, site in summing.trace.items():
+            if name in paths and site["infer"].get("enumerate"):
+                pinned = jnp.where(site["value"] == paths[name], 0.0, IMPOSSIBLE)
+                shape = jnp.broadcast_shapes(pinned.shape, site["fn"].batch_shape)
+                site["fn"] = Total(jnp.broadcast_to(pinned, shape), ())
 
 
 class HiddenChain:

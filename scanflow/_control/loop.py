@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from scanflow._control.hidden import HiddenChain, decode_for_infer_discrete
+from scanflow._control.hidden import HiddenChain, decode_for_infer_discrete, pin_decoded_sites
 from scanflow._control.promotion import promotions, stage_promoted
 from scanflow._control.report import report
 from scanflow._control.step import Outputs, TracedStep, trace_step
@@ -64,6 +64,7 @@ def run(
     staged = stage()
     if staged.result.choices and decode_for_infer_discrete(context):
         staged = stage()
+    pin_decoded_sites(context)
     traced: TracedStep = staged.result
     _check_undrawn_tails(staged)
     length = context.length or 0
@@ -74,7 +75,8 @@ def run(
     hidden = HiddenChain(context, staged, leaves) if traced.choices else None
     leaves, rows = (hidden.leaves, hidden.rows) if hidden else (leaves, [])
     outputs = leaves_of((traced.outputs, writes, rows), Var)
-    series = {var: in_order(jnp.asarray(values)) for var, values in staged.series.items()}
+    with jax.ensure_compile_time_eval():  # data stays concrete, so work on it alone is done once
+        series = {var: in_order(jnp.asarray(values)) for var, values in staged.series.items()}
     running = [x for x in leaves if traced.running and x.old is traced.running.old is not x.new]
     step = Step(staged.program, length, leaves, series, outputs, *running)
     plan = plan_loop(step, strategy)
@@ -94,7 +96,9 @@ def run(
     for i, written in map_leaves(over_time, writes, Var).items():
         carry[i] = write_rows(carry[i], written)
     changes = promotions(init, [leaf.old for leaf in traced.carry])
-    report(context, sites, lambda: hidden.describe(plan) if hidden else plan.describe(), changes)
+    report(
+        context, [f], sites, lambda: hidden.describe(plan) if hidden else plan.describe(), changes
+    )
     deliver(done.sites, map(_first_return, done.returns))
     status = Status(done.active, done.active.sum(0, dtype="int32"), done.code.sum(0, dtype="int32"))
     still_running = None if traced.running is None else finals[traced.running.old]

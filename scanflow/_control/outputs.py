@@ -7,7 +7,7 @@ import jax
 
 from scanflow._buffer import BUFFER_HINT, refuse_elementwise, with_common_capacity
 from scanflow._regions import masks
-from scanflow._regions.values import Flat, cast, common_type
+from scanflow._regions.values import Flat, cast, common_type, describe
 from scanflow._sites.layers import first_where
 from scanflow._staging.trees import type_name, zeros_of
 
@@ -32,7 +32,7 @@ def check_structures(values: dict[str, Flat], primitive: str) -> None:
             raise TypeError(
                 f"{primitive}: every result must have one structure, but they differ at "
                 f"{', '.join(differing) or 'the containers'}: {first_label} gives "
-                f"{first.layout.structure} and {label} gives {other.layout.structure}. Return the "
+                f"{describe(first.layout.structure)} and {label} gives {describe(other.layout.structure)}. Return the "
                 f"same containers from each. {BUFFER_HINT}"
             )
 

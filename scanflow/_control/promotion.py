@@ -8,7 +8,7 @@ import jax
 from scanflow._buffer import BUFFER_HINT
 from scanflow._regions.frame import Context, Frame
 from scanflow._regions.region import Staged, stage_body
-from scanflow._regions.values import Flat, cast, common_type
+from scanflow._regions.values import Flat, cast, common_type, describe
 from scanflow._staging.trees import type_name
 
 
@@ -36,9 +36,10 @@ class Carry(NamedTuple):
         if before.structure != after.structure:
             differing = sorted(set(before.paths) ^ set(after.paths)) or ["carry"]
             raise TypeError(
-                f"{primitive}: the step must keep the structure of the carry, but it changes at "
-                f"{', '.join(differing)}: it is given {before.structure} and returns "
-                f"{after.structure}. Return the same containers as in `init`. {BUFFER_HINT}"
+                f"{primitive}: the new carry must have the structure of `init`, but it changes at "
+                f"{', '.join(differing)}, from {describe(before.structure)} to "
+                f"{describe(after.structure)}. Return the same containers, and start from zeros "
+                f"in place of None. {BUFFER_HINT}"
             )
 
     def conform(self, leaves: list[Any], types: list[Any], frame: Frame) -> list[Any]:

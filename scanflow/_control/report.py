@@ -1,20 +1,16 @@
 """What each primitive tells `explain` about itself."""
 
-import traceback
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 from scanflow._regions.frame import FRAMES, Context
 from scanflow._sites.record import Site
 
-_PACKAGE = Path(__file__).parents[1]
-
 
 class Report(NamedTuple):
-    primitive: str
-    location: str
+    title: str
     depth: int
     length: int | None
     sites: tuple[str, ...]
@@ -35,12 +31,21 @@ def listening() -> Iterator[list[Report]]:
 
 
 def report(
-    context: Context, sites: Iterable[Site], path: Callable[[], str], promotions: Iterable[str] = ()
+    context: Context,
+    functions: Iterable[Callable],
+    sites: Iterable[Site],
+    path: Callable[[], str],
+    promotions: Iterable[str] = (),
 ) -> None:
     if _listeners:
-        callers = reversed(traceback.extract_stack())
-        caller = next(frame for frame in callers if _PACKAGE not in Path(frame.filename).parents)
-        location = f"{Path(caller.filename).name}:{caller.lineno}"
-        names = tuple(site.info.name for site in sites)
-        facts = context.length, names, path(), tuple(promotions)
-        _listeners[-1].append(Report(context.primitive, location, len(FRAMES), *facts))
+        names = ", ".join(map(_label, functions))
+        title = f"{context.primitive} of {names}" if names else context.primitive
+        site_names = tuple(site.info.name for site in sites)
+        facts = context.length, site_names, path(), tuple(promotions)
+        _listeners[-1].append(Report(title, len(FRAMES), *facts))
+
+
+def _label(function: Callable) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    name = getattr(function, "__name__", type(function).__name__)
+    return name if code is None else f"{name} (line {code.co_firstlineno})"

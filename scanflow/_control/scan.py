@@ -1,5 +1,6 @@
 """`scan`, `while_loop` and `map`."""
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpyro
 
 from scanflow._compat import jax_internals
 from scanflow._control import loop
+from scanflow._control.errors import check_function, user_facing
 from scanflow._control.loop import Status
 from scanflow._regions.exits import leave
 from scanflow._regions.frame import FRAMES, Context
@@ -22,6 +24,7 @@ TRUNCATED = -1
 """The `Status.code` of a `while_loop` that reached `max_steps` with its condition still true."""
 
 
+@user_facing
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -68,7 +71,9 @@ def scan(
     Returns:
         `(carry, ys)`, or `(carry, ys, status)`.
     """
-    _require_callable("sf.scan", f=f, **({} if until is None else {"until": until}))
+    check_function("sf.scan", "the step `f`", f, 2, "(carry, x), where x is None without `xs`")
+    if until is not None:
+        check_function("sf.scan", "`until`", until, 1, "the new carry")
     if strategy not in ("auto", "sequential"):
         raise ValueError(
             f'sf.scan: `strategy` must be "auto" or "sequential", but got {strategy!r}.'
@@ -80,6 +85,7 @@ def scan(
     return (carry, ys, status) if with_status else (carry, ys)
 
 
+@user_facing
 def while_loop(
     cond_fun: Callable[[Any], Any],
     body_fun: Callable[[Any], Any],
@@ -105,12 +111,14 @@ def while_loop(
     Returns:
         The carry, or `(carry, status)`.
     """
-    _require_callable("sf.while_loop", cond_fun=cond_fun, body_fun=body_fun)
+    check_function("sf.while_loop", "`cond_fun`", cond_fun, 1, "the carry")
+    check_function("sf.while_loop", "`body_fun`", body_fun, 1, "the carry")
     condition_draws = False
 
     def goes_on(carry: Any) -> Any:
         return as_predicate(cond_fun(carry), "the result of `cond_fun`")
 
+    @functools.wraps(body_fun, updated=())
     def step(carry: Any, _: None) -> tuple[Any, None]:
         nonlocal condition_draws
         leave("break", ~goes_on(carry))
@@ -135,6 +143,7 @@ def while_loop(
     return (carry, status) if with_status else carry
 
 
+@user_facing
 def map(f: Callable[[Any], Any], xs: Any) -> Any:
     """`[f(x) for x in xs]`, stacked and evaluated all at once. Sites gain a leading axis.
 
@@ -149,10 +158,11 @@ def map(f: Callable[[Any], Any], xs: Any) -> Any:
     >>> sf.map(doublings, jnp.array([1, 30, 200])).tolist()
     [7, 2, 0]
     """
-    _require_callable("sf.map", f=f)
+    check_function("sf.map", "`f`", f, 1, "one row of `xs`")
     flat_xs = flatten(xs, "xs")
     context = Context("sf.map", "map", _length("sf.map", flat_xs, None))
-    return loop.run(context, lambda _, x: (None, f(x)), flatten(None, "carry"), flat_xs).ys
+    step = functools.wraps(f, updated=())(lambda _, x: (None, f(x)))
+    return loop.run(context, step, flatten(None, "carry"), flat_xs).ys
 
 
 def _record(status: Status, name: str | None) -> None:
@@ -160,15 +170,6 @@ def _record(status: Status, name: str | None) -> None:
         for field, value in status._asdict().items():
             if not is_valueless(value):
                 numpyro.deterministic(f"{name}_{field}", value)
-
-
-def _require_callable(primitive: str, **functions: Any) -> None:
-    for name, function in functions.items():
-        if not callable(function):
-            raise TypeError(
-                f"{primitive}: `{name}` must be a function, but got {type(function).__name__}. "
-                "Pass the function itself, without calling it."
-            )
 
 
 def _as_length(primitive: str, name: str, value: Any) -> int:
@@ -190,8 +191,9 @@ def _length(primitive: str, xs: Flat, length: Any) -> int:
     for path, leaf in zip(xs.layout.paths, xs.leaves, strict=True):
         if leaf.ndim == 0:
             raise ValueError(
-                f"{primitive}: every leaf of `xs` needs a leading axis to loop over, but {path} is "
-                "a scalar. Turn a list of numbers into an array, and refer to constants from the step."
+                f"{primitive}: every leaf of `xs` needs a leading axis to loop over, but {path} "
+                "is a scalar. Give a number of steps as `length=`, turn a list of numbers into an "
+                "array, and refer to constants from the step."
             )
         sizes[path] = len(leaf)
     if not sizes:

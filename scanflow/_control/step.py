@@ -11,10 +11,12 @@ import numpy as np
 from scanflow._buffer import refuse_elementwise
 from scanflow._compat.numpyro_internals import is_in_enum_elbo
 from scanflow._control.promotion import Carry
+from scanflow._discrete.factors import Reducer
 from scanflow._regions import masks
+from scanflow._regions.enumeration import enum_handler
 from scanflow._regions.frame import Choice, Exit, Frame, both
 from scanflow._regions.region import Closing, zero_if_dead
-from scanflow._regions.values import Flat, flatten
+from scanflow._regions.values import Flat, describe, flatten
 from scanflow._regions.writes import Writes, peel_writes
 from scanflow._sites.publish import with_dead_entries
 from scanflow._sites.record import Site
@@ -61,7 +63,7 @@ def trace_step(
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(
             f"{primitive}: the step must return a pair (carry, output), but returned "
-            f"{jax.tree.structure(result)}. With no output, write `return carry, None`."
+            f"{describe(jax.tree.structure(result))}. With no output, write `return carry, None`."
         )
     new, ys = flatten(result[0], "carry"), flatten(result[1], "output")
     carry.check_structure(new, primitive)
@@ -173,7 +175,10 @@ def _log_density(site: Site) -> Any:
     if site.log_prob is None:
         return None
     settled, _ = with_dead_entries(site)
-    density = settled.log_prob
+    reducer = getattr(enum_handler(), "reducer", Reducer())
+    density = (
+        site if site.info.is_summed_out and not reducer.shares_when_dead else settled
+    ).log_prob
     if settled.scale is not None and not is_in_enum_elbo():
         # The values of a dead site must sum to 1, whatever the scale.
         unscaled = site.info.is_summed_out and site.live is not None

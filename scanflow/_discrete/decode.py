@@ -17,8 +17,10 @@ from scanflow._compat import numpyro_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._discrete.factors import Best, Draw, Factor, Reducer, eliminate, plates_in
 from scanflow._regions.enumeration import Enumerator
-from scanflow._sites.publish import LAST_STATE, live, time_rank_of
-from scanflow._sites.record import choices_of, full_shape
+from scanflow._regions.frame import FRAMES
+from scanflow._regions.proxies import planned_shape
+from scanflow._sites.publish import live, time_rank_of
+from scanflow._sites.record import LAST_STATE, choices_of, full_shape
 from scanflow._staging.trees import with_rank
 
 
@@ -70,7 +72,16 @@ def _given(
         )
 
     def value_of(site: Message) -> Any:
-        return None if site["type"] == "deterministic" else params.get(site["name"])
+        value = None if site["type"] == "deterministic" else params.get(site["name"])
+        if value is not None and site["type"] == "sample":
+            shape = tuple(f.context.length for f in FRAMES if f.is_loop) + planned_shape(site)
+            if np.ndim(value) > len(shape):
+                raise ValueError(
+                    f"decoding takes one draw, but params['{site['name']}'] has shape "
+                    f"{np.shape(value)} and the site has shape {shape}. Pick one draw, or map "
+                    "over the draws with jax.vmap."
+                )
+        return value
 
     return partial(handlers.substitute(model, substitute_fn=value_of), *args, **kwargs)
 
@@ -137,6 +148,8 @@ def _total(model: Callable[[], Any], enumerator: Enumerator) -> Any:
         log_prob = log_prob.sum(tuple(range(time_rank_of(site))))
         if name in enumerator.dims:
             plates_of[name] = plates_in(log_prob.shape, plate_rank)
+            if not enumerator.reducer.shares_when_dead:
+                log_prob = jnp.where(live(site), log_prob, 0)
             if LAST_STATE not in site:
                 tilt = jnp.moveaxis(
                     with_rank(enumerator.tilts[name], -enumerator.dims[name]), -1, 0

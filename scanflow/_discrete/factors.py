@@ -27,6 +27,9 @@ class Reducer:
     backward pass decodes any nest of loops, branches and plates.
     """
 
+    # Whether the values of a dead site share a probability of 1, or have it each.
+    shares_when_dead = True
+
     def __call__(self, x: Any, axis: int, key: Any) -> Any:
         return logsumexp(x, axis)
 
@@ -35,6 +38,8 @@ class Reducer:
 
 
 class Best(Reducer):
+    shares_when_dead = False
+
     def __call__(self, x: Any, axis: int, key: Any) -> Any:
         return _pick(x, x, axis)
 

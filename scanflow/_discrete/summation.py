@@ -22,12 +22,11 @@ from scanflow._discrete.tables import STATE, Carries, Grid, element_shape, selec
 from scanflow._regions import enumeration, given
 from scanflow._regions.frame import Context, Frame, StandIn, real_handlers
 from scanflow._sites.layers import Total
-from scanflow._sites.publish import LAST_STATE
-from scanflow._sites.record import Site
+from scanflow._sites.record import LAST_STATE, Site
 from scanflow._staging.graph import Var
 
 # Funsor's gradients are NaN at minus infinity.
-_IMPOSSIBLE = -1e30
+IMPOSSIBLE = -1e30
 
 
 class Term(NamedTuple):
@@ -210,7 +209,7 @@ class Summation:
         total, shares = forward(
             chain, leaves_start, self._reducer, self._reducer.new_key(self._steps)
         )
-        return jnp.moveaxis(total[..., None] + jnp.maximum(shares, _IMPOSSIBLE), -1, 0)
+        return jnp.moveaxis(total[..., None] + jnp.maximum(shares, IMPOSSIBLE), -1, 0)
 
     def _chain(self, carries: Carries, factors: Sequence[Factor]) -> Chain:
         space, length = carries.space, self._context.length or 0
@@ -282,7 +281,7 @@ class Summation:
         else:
             value = jnp.zeros((), int)
         index = np.indices(weights.shape[1:], sparse=True)
-        log_prob = weights.at[(value, *index)].get(mode="fill", fill_value=_IMPOSSIBLE)
+        log_prob = weights.at[(value, *index)].get(mode="fill", fill_value=IMPOSSIBLE)
         log_prob = jnp.broadcast_to(log_prob, jnp.broadcast_shapes(log_prob.shape, shape))
         scale = site.scale if numpyro_internals.is_in_enum_elbo() else None
         support = dist.constraints.integer_interval(0, len(values) - 1)

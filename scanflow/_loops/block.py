@@ -1,11 +1,13 @@
 """Running consecutive steps: first the carries, stage by stage, then all the rest at once."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 from jax import lax
 
+from scanflow._compat import jax_internals
 from scanflow._loops.plan import Plan
 from scanflow._loops.step import Leaf, Step
 from scanflow._staging.evaluate import Evaluation, Saved
@@ -16,6 +18,10 @@ from scanflow._staging.trees import is_float
 # A value is computed ahead of the loop only if it is not much larger than what the loop handles.
 _HOIST_FACTOR = 4
 _SMALL = 32
+# Guarded code that reads this much of the loop's work stays in the loop: a pass of its own would
+# differentiate that work again. Below it, XLA's fast path for tiny loops matters more.
+_HEAVY_RECURRENCE = 1024
+_LARGEST_CONSTANT = 2**22
 
 
 class Block:
@@ -38,10 +44,19 @@ class Block:
                 current.update(zip(leaves, finals, strict=True))
             else:
                 (leaf,) = leaves
-                self._stacked[leaf.old], current[leaf] = closed_form.solve(
-                    self, leaf, current[leaf]
-                )
+                with self._now_if_constant(leaf, current[leaf]):
+                    self._stacked[leaf.old], current[leaf] = closed_form(self, leaf, current[leaf])
         return list(current.values()), self.series(self._outputs)
+
+    def _now_if_constant(self, leaf: Leaf, init: Any) -> AbstractContextManager:
+        """A leaf that follows from data alone is solved while tracing, not at every gradient."""
+        known = self._step.graph.constants | self._fixed | self._stacked | {leaf.old: init}
+        nodes, sources = ancestry([leaf.new], known)
+        is_constant = not any(jax_internals.is_tracer(known[var]) for var in sources)
+        is_small = leaf.old.size * self._length <= _LARGEST_CONSTANT and not any(
+            n.is_costly for n in nodes
+        )
+        return jax.core.eval_context() if is_constant and is_small else nullcontext()
 
     def series(self, targets: list[Var]) -> list[Any]:
         """`targets` at every step."""
@@ -148,16 +163,31 @@ class Block:
         }
         emitted = [var for var in ancestry(needed, available | known)[1] if var in available]
         shared = self._costly(news) if step.is_guarded else []
-        inputs, rows = self._rows(news)
+        if sum(var.node.cost for var in shared if var.node) >= _HEAVY_RECURRENCE:
+            emitted, shared = emitted + self._guards_beside(news, needed, olds), []
+        inputs, rows = self._rows(news + emitted)
 
         def body(carry: list[Any], row: Any) -> Any:
-            evaluation = self._evaluation(inputs, row, news, dict(zip(olds, carry, strict=True)))
+            evaluation = self._evaluation(
+                inputs, row, news + emitted, dict(zip(olds, carry, strict=True))
+            )
             return evaluation(news), (evaluation(emitted), self._export(evaluation, shared))
 
         finals, (values, exported) = self._scan(body, init, rows, news)
         self._stacked |= zip(emitted, values, strict=True)
         self._import(shared, exported)
         return finals
+
+    def _guards_beside(self, news: list[Var], needed: list[Var], olds: list[Var]) -> list[Var]:
+        """The guarded values behind `needed` that share costly work with the recurrence."""
+        graph = self._step.graph
+        sharing = graph.descendants(self._costly(news))
+        unsolved = [
+            x.old for x in self._step.changing if x.old not in self._stacked and x.old not in olds
+        ]
+        later = graph.descendants(unsolved)
+        guarded = (node.outputs[0] for node in ancestry(needed, self._stacked)[0] if group_of(node))
+        return [var for var in guarded if var in sharing and var not in later]
 
     def _run_in_order(self, carry: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         step = self._step

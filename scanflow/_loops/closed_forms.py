@@ -5,7 +5,7 @@ A solver returns the leaf as each step finds it, stacked, and the leaf after the
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +29,7 @@ class Steps(Protocol):
     def as_function_of(self, leaf: Leaf, use: Callable[[Callable[[Any], Any]], Any]) -> Any: ...
 
 
-class ClosedForm(NamedTuple):
-    description: str
-    solve: Callable[[Steps, Leaf, Any], tuple[Any, Any]]
+ClosedForm = Callable[[Steps, Leaf, Any], tuple[Any, Any]]
 
 
 def prefers_depth() -> bool:
@@ -43,7 +41,7 @@ def find_closed_form(step: Step, leaf: Leaf) -> ClosedForm | None:
     """How to solve `leaf` without a loop, once the other leaves that it reads are known."""
     dependent = step.graph.descendants([leaf.old])
     if leaf.new not in dependent:
-        return ClosedForm("follows from the step before", _solve_shift)
+        return _solve_shift
     path = [node for node in ancestry([leaf.new])[0] if node.outputs[0] in dependent]
     if jax.dtypes.issubdtype(leaf.old.dtype, jax.dtypes.extended):
         return None
@@ -89,7 +87,7 @@ def _as_hold(step: Step, leaf: Leaf, dependent: set[Var]) -> ClosedForm | None:
         held = jnp.where(last < 0, init, jnp.take_along_axis(values, last, 0, mode="clip"))
         return _delayed(init, jnp.where(writes, values, held))
 
-    return ClosedForm("holds the last value written", solve)
+    return solve
 
 
 def _as_register(step: Step, leaf: Leaf, path: list[Node]) -> ClosedForm | None:
@@ -103,7 +101,7 @@ def _as_register(step: Step, leaf: Leaf, path: list[Node]) -> ClosedForm | None:
         if len(chains) > _LONGEST_REGISTER:
             return None
         chains.append(np.where(chains[-1] >= 0, source[chains[-1]], -1))
-    return ClosedForm("is a shift register", partial(_solve_register, np.stack(chains[:-1])))
+    return partial(_solve_register, np.stack(chains[:-1]))
 
 
 def _copied_from(step: Step, leaf: Leaf, path: list[Node]) -> Any:
@@ -162,9 +160,9 @@ def _as_affine(step: Step, leaf: Leaf, path: list[Node], dependent: set[Var]) ->
     others = [*step.outputs, *(other.new for other in step.leaves if other is not leaf)]
     only_total_is_used = dependent.isdisjoint(others)
     if is_sum and (not is_float(leaf.old) or only_total_is_used or prefers_depth()):
-        return ClosedForm("is a running sum", _solve_sum)
+        return _solve_sum
     if is_float(leaf.old) and prefers_depth():
-        return ClosedForm("is a linear recurrence, solved by an associative scan", _solve_affine)
+        return _solve_affine
     return None
 
 

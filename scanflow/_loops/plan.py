@@ -32,7 +32,6 @@ class Plan(NamedTuple):
 
     def describe(self) -> str:
         looped = [x.path for leaves, form in self.stages if form is None for x in leaves]
-        solved = [f"{leaves[0].path} {form.description}" for leaves, form in self.stages if form]
         if self.sequential_because:
             text = f"sequential, because {self.sequential_because}"
         elif looped:
@@ -42,7 +41,7 @@ class Plan(NamedTuple):
         else:
             text = "all at once"
         skipping = ["steps after an exit are skipped in blocks"] * (len(self.blocks) > 1)
-        return "; ".join([text, *solved, *skipping])
+        return "; ".join([text, *skipping])
 
 
 def must_follow_exits(graph: Graph) -> bool:

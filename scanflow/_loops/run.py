@@ -1,7 +1,9 @@
 """Running a whole loop, in blocks that are skipped once every element has exited."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from scanflow._loops.block import Block
@@ -50,7 +52,8 @@ def run_loop(step: Step, plan: Plan) -> Results:
 
 
 def _run_steps(step: Step, plan: Plan, outputs: list[Var]) -> tuple[list[Any], dict[Var, Any]]:
-    carry = [jnp.asarray(leaf.init) for leaf in step.changing]
+    with jax.ensure_compile_time_eval():
+        carry = [jnp.asarray(leaf.init) for leaf in step.changing]
     if step.length == 0:
         return carry, {var: zeros_of(var, (0,)) for var in outputs}
 
@@ -79,13 +82,16 @@ def _follows_from_series(step: Step, var: Var) -> bool:
 def _run_block(
     step: Step, plan: Plan, carry: list[Any], outputs: list[Var], start: int, stop: int
 ) -> tuple[list[Any], list[Any]]:
-    def run() -> tuple[list[Any], list[Any]]:
-        series = {var: values[start:stop] for var, values in step.series.items()}
+    def run(carry: list[Any]) -> tuple[list[Any], list[Any]]:
+        with jax.ensure_compile_time_eval() if start == 0 else nullcontext():
+            series = {var: values[start:stop] for var, values in step.series.items()}
         return Block(step, series, stop - start, outputs).run(plan, carry)
 
     def skip() -> tuple[list[Any], list[Any]]:
         return carry, [zeros_of(var, (stop - start,)) for var in outputs]
 
     if start == 0 or step.running is None:
-        return run()
-    return run_if(carry[step.changing.index(step.running)].any(), run, skip)
+        return run(carry)
+    # A skipped branch would still fill its whole share of the backward pass's storage with zeros.
+    lean = run if step.program.effects else jax.checkpoint(run, prevent_cse=False)
+    return run_if(carry[step.changing.index(step.running)].any(), lambda: lean(carry), skip)

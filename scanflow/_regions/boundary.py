@@ -4,12 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpyro.distributions import Delta, ImproperUniform
 from numpyro.primitives import Messenger
 
 from scanflow._compat import jax_internals
-from scanflow._compat.numpyro_internals import Message, apply_stack
-from scanflow._regions.frame import FRAMES, Context, Frame
+from scanflow._compat.numpyro_internals import Message, apply_stack, is_plate
+from scanflow._regions.frame import FRAMES, Context, Frame, StandIn
 from scanflow._regions.proxies import observed, planned_shape
+from scanflow._sites.layers import unwrapped
 from scanflow._staging.trees import leaves_of
 
 
@@ -73,6 +75,11 @@ class Boundary(Messenger):
         self.frame.checks.append(check_unchanged)
 
     def postprocess_message(self, msg: Message) -> None:
+        if msg["type"] == "param" and ("param", msg["name"]) not in self.frame.context.answers:
+            # A postponed param must already have the shape that subsampled plates will give it.
+            outer = [h.real if isinstance(h, StandIn) else h for h in self.frame.context.handlers]
+            for plate in filter(is_plate, outer if msg["value"] is not None else ()):
+                plate.postprocess_message(msg)
         if msg["type"] == "sample":
             shape = planned_shape(msg)
             for frame in FRAMES:
@@ -80,6 +87,23 @@ class Boundary(Messenger):
             # Even if no trace waits for the site, an ambiguous one must be refused.
             if jax_internals.current_trace() is self.frame.trace:
                 observed(self.frame, msg)
+
+
+class Floor(Messenger):
+    """The outermost handler of a frame: the last chance for a site to get a value or a key."""
+
+    def process_message(self, msg: Message) -> None:
+        if (
+            msg["type"] != "sample"
+            or msg["value"] is not None
+            or msg["kwargs"]["rng_key"] is not None
+        ):
+            return
+        if not isinstance(unwrapped(msg["fn"]), (Delta, ImproperUniform)):
+            raise ValueError(
+                f"site '{msg['name']}' has no value, and there is no key to draw one. Run the model "
+                "under numpyro.handlers.seed, MCMC, SVI or Predictive, or give the site a value."
+            )
 
 
 def ask_outside(context: Context, question: Any, request: Message) -> None:

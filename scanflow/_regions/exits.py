@@ -61,8 +61,8 @@ def _innermost_frame(kind: ExitKind, what: str) -> Frame:
         )
     if target is None:
         raise ValueError(
-            f"{what} was called outside a loop. Call it in the step of sf.scan or the body of "
-            "sf.while_loop; to leave a function, use sf.return_if."
+            f"{what} was called outside a loop; those of jax.lax and NumPyro do not count. Call it "
+            "in sf.scan or sf.while_loop, or to leave a function, use sf.return_if."
         )
     if target.context.kind == "map":
         raise ValueError(

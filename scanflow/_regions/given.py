@@ -27,9 +27,10 @@ def step_value(value: Any, step_shape: tuple, loops: Sequence[Frame], name: str)
     lengths = tuple(loop.context.length or 0 for loop in loops)
     if any(given > length for given, length in zip(shape, lengths, strict=False)):
         raise ValueError(
-            f"site '{name}': a given series can be as long as its loop or shorter, but this one has "
-            f"shape {shape} and {loops[0].context.primitive} has length "
-            f"{' by '.join(map(str, lengths))}. Shorten the series, or run a longer loop."
+            f"site '{name}': a given series can be as long as its loop or shorter, but this one "
+            f"has shape {shape} and {loops[0].context.primitive} has length "
+            f"{' by '.join(map(str, lengths))}. Shorten the series or run a longer loop; if it "
+            "holds many draws, pick one or use Predictive."
         )
     pairs = zip(reversed(shape[time_rank:]), reversed(step_shape), strict=False)
     if any(1 not in pair and pair[0] != pair[1] for pair in pairs):

@@ -8,7 +8,10 @@ import numpy as np
 from scanflow._regions.enumeration import axis_name, enum_handler, plate_rank
 from scanflow._staging.trees import extend_to, fits
 
-AMBIGUOUS_REMEDY = "Broadcast it to those axes, move it outside, or write the model for one element and use sf.map."
+AMBIGUOUS_REMEDY = (
+    "Broadcast or transpose it to have those axes, move it outside, or write the model for one "
+    "element and use sf.map."
+)
 
 
 def as_predicate(value: Any, what: str) -> Any:
@@ -56,6 +59,13 @@ def for_site(mask: Any, batch_shape: tuple, plate_dims: frozenset[int], name: st
     undeclared = [
         d for d in range(-len(batch_shape), 0) if d not in plate_dims and batch_shape[d] > 1
     ]
+    if not fits(mask.shape, batch_shape) and mask.shape == batch_shape[: mask.ndim]:
+        padded = mask.shape + (1,) * (len(batch_shape) - mask.ndim)
+        raise ValueError(
+            f"site '{name}' has batch shape {batch_shape}, and an element-wise predicate lines up "
+            f"with its last axes, but has shape {mask.shape}. Reshape the predicate to {padded}, "
+            "or make the other axes an event with `.to_event()`, or use sf.map."
+        )
     if not fits(mask.shape, batch_shape):
         raise ValueError(
             f"site '{name}' has batch shape {batch_shape}, without the axes of the element-wise "

@@ -10,7 +10,7 @@ import numpyro
 
 from scanflow._compat import jax_internals, numpyro_internals
 from scanflow._regions import masks
-from scanflow._regions.boundary import Boundary, ask_outside
+from scanflow._regions.boundary import Boundary, Floor, ask_outside
 from scanflow._regions.exits import leave
 from scanflow._regions.frame import FRAMES, Context, Exit, Frame, Observed, both
 from scanflow._regions.proxies import SITE_REMEDY, Collector, stand_ins
@@ -29,6 +29,7 @@ from scanflow._staging.guards import Reach, drop_needless_guards
 from scanflow._staging.trees import (
     Template,
     extend_to,
+    fits,
     leaves_of,
     map_leaves,
     zero_unless,
@@ -96,9 +97,9 @@ def _stage_once(context: Context, body: Callable[[Frame], Any], label: str, mask
 
 
 def _run_in(frame: Frame, body: Callable[[Frame], Any]) -> Any:
-    outer = [h for h in frame.context.handlers if not isinstance(h, Boundary)]
+    outer = [h for h in frame.context.handlers if not isinstance(h, (Floor, Boundary))]
     # NumPyro's primitives behave differently when the stack is empty, so it must stay so.
-    stack = [*stand_ins(outer, frame), Boundary(frame)] if outer else []
+    stack = [Floor(), *stand_ins(outer, frame), Boundary(frame)] if outer else []
     FRAMES.append(frame)
     try:
         with numpyro_internals.using_stack(stack):
@@ -164,7 +165,7 @@ class Closing:
         source, observers, local = observed
         reach = self.reach(local)
         if not isinstance(source, Site):
-            source = _new_site(source, observers, reach.mask)
+            source = _new_site(source, observers, reach)
         site = source.with_info(observers=tuple(observers))
         if reach.mask is not None:
             site = (_restrict_sample if site.info.is_sample else _restrict_deterministic)(
@@ -173,7 +174,8 @@ class Closing:
         return stackable(site)
 
 
-def _new_site(message: Any, observers: list[Any], mask: Any) -> Site:
+def _new_site(message: Any, observers: list[Any], reach: Reach) -> Site:
+    mask = reach.mask
     if message["type"] == "sample" and mask is not None:
         shape = full_shape(message)
         batch_shape = shape[: len(shape) - message["fn"].event_dim]
@@ -182,7 +184,7 @@ def _new_site(message: Any, observers: list[Any], mask: Any) -> Site:
         if masks.is_enumerated(mask):
             enlarged = message["fn"].expand(jnp.broadcast_shapes(mask.shape, batch_shape))
             message = {**message, "fn": enlarged}
-    return site_from_message(message, observers, mask)
+    return site_from_message(message, observers, mask, reach)
 
 
 def _restrict_sample(site: Site, reach: Reach) -> Site:
@@ -190,7 +192,7 @@ def _restrict_sample(site: Site, reach: Reach) -> Site:
     live = masks.for_site(
         reach.mask, site.fn.batch_shape[info.time_rank :], info.plate_dims, info.name
     )
-    if info.time_rank and masks.is_enumerated(live) and site.log_prob is not None:
+    if site.log_prob is not None and not fits(live.shape, site.fn.batch_shape[info.time_rank :]):
         site = with_enumerated_axes(site, live.shape)
     fields = ("given", "is_given", "unconstrained", "support", "scale")
     fields += () if info.is_latent else ("value",)

@@ -43,6 +43,11 @@ def _as_array(leaf: Any, path: str) -> Any:
         ) from None
 
 
+def describe(structure: Any) -> str:
+    """A pytree's structure, for an error message."""
+    return str(structure).removeprefix("PyTreeDef(").removesuffix(")").replace("*", "array")
+
+
 def common_type(first: Any, second: Any) -> Any:
     """The least type to which both broadcast and cast; None if there is none."""
     pairs = list(zip(reversed(first.shape), reversed(second.shape), strict=False))

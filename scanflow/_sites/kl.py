@@ -14,6 +14,7 @@ from numpyro.distributions import Distribution, constraints, kl_divergence
 from scanflow._sites.distribution import SiteDistribution
 from scanflow._sites.layers import Branched, Reached, Stacked, with_valid_parameters
 from scanflow._staging.evaluate import call_where
+from scanflow._staging.guards import Reach
 from scanflow._staging.trees import leaves_of, zero_unless
 
 
@@ -47,8 +48,9 @@ def _kl(q: Distribution, p: Distribution) -> Any:
 
 
 def _where_reached(fn: Reached, against: Callable[[Distribution], Any]) -> Any:
-    def divergence() -> Any:
-        return against(with_valid_parameters(fn.base, fn.live) if fn.live.size > 1 else fn.base)
+    def divergence(reach: Reach) -> Any:
+        base = with_valid_parameters(fn.base, fn.live) if fn.live.size > 1 else fn.base
+        return reach.guard(against(base))
 
     return zero_unless(fn.live, call_where(fn.live, divergence))
 

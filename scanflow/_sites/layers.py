@@ -5,6 +5,7 @@ class, and it never has to guess which axis of a parameter is time.
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,16 @@ from numpyro import distributions as dist
 from numpyro.distributions import Distribution, constraints
 
 from scanflow._staging.evaluate import call_where
-from scanflow._staging.trees import Template, extend_to, fits, with_rank, zero_unless
+from scanflow._staging.guards import Reach
+from scanflow._staging.trees import (
+    Template,
+    extend_to,
+    fits,
+    is_float,
+    leaves_of,
+    with_rank,
+    zero_unless,
+)
 
 
 class Stacked(Distribution):
@@ -62,7 +72,10 @@ class Reached(Distribution):
         super().__init__(base.batch_shape, base.event_shape)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        unmasked = call_where(self.live, lambda: log_prob_at_live(self.base, value, self.live))
+        def score(reach: Reach) -> Any:
+            return log_prob_at_live(self.base, jnp.asarray(value), self.live, reach)
+
+        unmasked = call_where(self.live, score)
         return zero_unless(self.live, unmasked)
 
     def sample(self, key: Any, sample_shape: tuple = ()) -> Any:
@@ -117,16 +130,27 @@ def unwrapped(fn: Distribution) -> Distribution:
     return fn
 
 
-def log_prob_at_live(fn: Distribution, value: Any, live: Any, intermediates: Any = None) -> Any:
-    """A log density that is right at live elements, and finite at dead ones if it can be made so."""
-    if np.size(live) > 1:
-        fn = with_valid_parameters(fn, live)
-        with suppress(NotImplementedError, AttributeError):  # a support need not offer a point
-            feasible = lax.stop_gradient(fn.support.feasible_like(value)).astype(value.dtype)
-            value = jnp.where(with_event_axes(live, fn.event_dim), value, feasible)
-    elif intermediates:
-        return fn.log_prob(value, intermediates)
-    return fn.log_prob(value)
+def log_prob_at_live(
+    fn: Distribution, value: Any, live: Any, reach: Reach, intermediates: Any = None
+) -> Any:
+    """A log density that is right at live elements, and safe to mask at dead ones.
+
+    `live` is the mask of `reach`, lined up with the batch of `fn`.
+    """
+    if np.size(live) <= 1:
+        takes_them = intermediates and len(inspect.signature(unwrapped(fn).log_prob).parameters) > 1
+        return reach.guard(fn.log_prob(value, intermediates) if takes_them else fn.log_prob(value))
+    fn, value = reach.guard((fn, value))
+    valid = with_valid_parameters(fn, live)
+    try:
+        feasible = lax.stop_gradient(valid.support.feasible_like(value)).astype(value.dtype)
+    except (NotImplementedError, AttributeError):  # a support need not offer a point
+        return reach.guard(valid.log_prob(value))
+    log_prob = valid.log_prob(jnp.where(with_event_axes(live, fn.event_dim), value, feasible))
+    # With nothing invalid left, the density's own arithmetic needs no element-wise checks.
+    untouched = {id(x) for x in leaves_of(fn) if x.size > 1 and is_float(x)}
+    is_clean = untouched.isdisjoint(map(id, leaves_of(valid)))
+    return (Reach(live.any(), reach.depth) if is_clean else reach).guard(log_prob)
 
 
 def with_valid_parameters(fn: Distribution, live: Any) -> Distribution:

@@ -1,6 +1,7 @@
 """Handing a finished site to NumPyro's `trace` handlers."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -20,9 +21,15 @@ from scanflow._staging.trees import extend_to
 
 _LIVE = "_scanflow_live"
 _TIME_RANK = "_scanflow_time_rank"
-LAST_STATE = "_scanflow_last_state"
 # Steps fold their own numbers into the same key, and those are never this large.
 _DEAD_DRAWS = 2**32 - 1
+
+
+@dataclass(eq=False)
+class _Opaque:
+    """NumPyro's inspection tools compare a site's extra fields, which an array cannot bear."""
+
+    value: Any
 
 
 def live(site: Message) -> jax.Array:
@@ -47,7 +54,7 @@ def live(site: Message) -> jax.Array:
             f"{f'a {kind} site' if kind else type(site).__name__}. Write sf.live(trace[name])."
         )
     value = site["value"]
-    mask = jnp.asarray(site.get(_LIVE, True))
+    mask = jnp.asarray(site[_LIVE].value if _LIVE in site else True)
     if kind == "sample":
         shape = jnp.broadcast_shapes(site["fn"].shape(), jnp.shape(value))
         return jnp.broadcast_to(mask, shape[: len(shape) - site["fn"].event_dim])
@@ -61,7 +68,7 @@ def publish(site: Site, traces: Sequence[Handler]) -> None:
         return
     message = {**site.message, "value": site.value}
     if site.live is not None:
-        message[_LIVE] = site.live
+        message[_LIVE] = _Opaque(site.live)
     if site.info.time_rank:
         message[_TIME_RANK] = site.info.time_rank
         message[numpyro_internals.LOOP_DONE] = True
@@ -106,7 +113,7 @@ def _sample_fields(site: Site) -> Message:
     fn = named(info.family)(site.fn, site.live, stand_in, info.is_latent, info.has_rsample)
     fn.own_value, fn.own_log_prob = value, log_prob
     fields = {"fn": fn, "value": value, "scale": scale, "intermediates": []}
-    if log_prob is not None and info.time_rank:
+    if log_prob is not None and info.time_rank and numpyro_internals.is_in_importance_trace():
         # Those ELBOs treat each batch axis as independent, which time is not.
         scaled = log_prob if scale is None else scale * log_prob
         fields[numpyro_internals.ELBO_TERM] = scaled.sum(tuple(range(info.time_rank)))

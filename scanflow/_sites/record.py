@@ -1,5 +1,6 @@
 """The record of one site on its way out of steps and branches, towards a trace."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,12 @@ from scanflow._compat.numpyro_internals import Handler, Message, is_in_enum_elbo
 from scanflow._sites import supports
 from scanflow._sites.layers import Stacked, Total, log_prob_at_live, unwrapped
 from scanflow._staging.graph import Var
+from scanflow._staging.guards import Reach
 from scanflow._staging.trees import Template, map_leaves, with_rank
 
 NOTES = "_scanflow_notes"
+# Marks the site that stands for a summed-out loop's last state.
+LAST_STATE = "_scanflow_last_state"
 _NUMBERS = (np.ndarray, np.generic, int, float, complex)
 _OWN_FIELDS = frozenset(
     {NOTES, "_original", "fn", "value", "scale", "intermediates", "stop", "done"}
@@ -99,12 +103,16 @@ def full_shape(message: Message) -> tuple[int, ...]:
         ) from None
 
 
-def site_from_message(message: Message, observers: Sequence[Handler], live: Any) -> Site:
-    """The record of a site that has just run, and whose elements are live where `live` holds."""
+def site_from_message(
+    message: Message, observers: Sequence[Handler], live: Any, reach: Reach
+) -> Site:
+    """The record of a site that has just run at `reach`, whose mask lines up with it as `live`."""
     notes = notes_of(message)
     plate_dims = frozenset(frame.dim for frame in message.get("cond_indep_stack", ()))
     info = Info(message["name"], tuple(observers), plate_dims)
     rest = {key: value for key, value in message.items() if key not in _OWN_FIELDS}
+    if "plate_to_scale" in rest:  # its keys, None among them, cannot be sorted
+        rest["plate_to_scale"] = OrderedDict(rest["plate_to_scale"])
     if message["type"] == "deterministic":
         return Site(info, rest, map_leaves(jnp.asarray, message["value"], _NUMBERS))
 
@@ -117,7 +125,7 @@ def site_from_message(message: Message, observers: Sequence[Handler], live: Any)
     log_prob = support = None
     with suppress(NotImplementedError):  # a distribution may offer draws alone
         if observers or notes.is_summed_out:
-            log_prob = log_prob_at_live(fn, value, live, message["intermediates"])
+            log_prob = log_prob_at_live(fn, value, live, reach, message["intermediates"])
             log_prob = jnp.broadcast_to(log_prob, batch_shape)
     with suppress(NotImplementedError):
         support = fn.support
@@ -189,14 +197,15 @@ def stack_site(
 
 
 def with_enumerated_axes(site: Site, mask_shape: tuple[int, ...]) -> Site:
-    """A loop's site, with room after its time axes for the axes of an enumerated predicate."""
+    """`site`, with room after its time axes for the axes of an enumerated predicate."""
     time_rank = site.info.time_rank
     missing = max(len(mask_shape) - site.batch_rank + time_rank, 0)
     axes = tuple(range(time_rank, time_rank + missing))
 
     def widen(tree: Any, rank: int) -> Any:
         return map_leaves(
-            lambda x: jnp.expand_dims(x, axes) if x.ndim > rank - time_rank else x, tree
+            lambda x: jnp.expand_dims(x, axes) if x.ndim > rank - time_rank or not time_rank else x,
+            tree,
         )
 
     like_batch = {name: getattr(site, name) for name in ("live", "log_prob", "scale", "is_given")}
@@ -213,4 +222,5 @@ def with_enumerated_axes(site: Site, mask_shape: tuple[int, ...]) -> Site:
         wide.log_prob, jnp.broadcast_shapes(wide.log_prob.shape, mask_shape)
     )
     wide = wide._replace(log_prob=log_prob, fn=Total(log_prob, site.fn.event_shape))
-    return wide.with_info(enumerated_rank=site.info.enumerated_rank + missing)
+    is_enumerated = LAST_STATE in site.message  # then its value is meant to have those axes
+    return wide.with_info(enumerated_rank=site.info.enumerated_rank + missing * (not is_enumerated))

@@ -213,7 +213,7 @@ class Program(NamedTuple):
         return template.fill(evaluation(targets))
 
 
-def call_where(live: Any, fn: Callable[[], Any]) -> Any:
-    """`fn()`, safe to differentiate if it is then masked by `live`."""
-    graph, result = stage(lambda: Reach(live, 0).guard(fn()))
+def call_where(live: Any, fn: Callable[[Reach], Any]) -> Any:
+    """The result of `fn`, which guards it with the `Reach` of `live` that it is given."""
+    graph, result = stage(lambda: fn(Reach(live, 0)))
     return Program.of(graph).run({}, result, in_loop=True)

@@ -92,7 +92,7 @@ def extend_to(mask: Any, rank: int) -> Any:
 
 
 def zero_unless(mask: Any, value: jax.Array) -> jax.Array:
-    return jnp.where(mask, value, zeros_of(value))
+    return jnp.where(mask, value, zeros_of(jax.typeof(value)))
 
 
 def fits(shape: Sequence[int], target: Sequence[int]) -> bool:

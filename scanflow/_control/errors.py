@@ -1,0 +1,70 @@
+"""Errors as a user meets them: with a traceback of their own code, and a pointer to the remedy."""
+
+import functools
+import inspect
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PACKAGE = Path(__file__).parents[1]
+_HINTS = {
+    jax.errors.TracerBoolConversionError: (
+        "scanflow traces a step or a branch once, so Python cannot test its values. Write sf.cond "
+        "for `if`, sf.break_if for `if ...: break`, and `&`, `|`, `~` for `and`, `or`, `not`."
+    ),
+    jax.errors.TracerArrayConversionError: (
+        "scanflow traces a step or a branch once, so NumPy cannot read its values. Use jax.numpy, "
+        "and index a jnp.asarray, or pass the series as `xs`."
+    ),
+}
+
+
+def user_facing(fn: Callable[P, R]) -> Callable[P, R]:
+    """Hide scanflow's frames from an error about the model, unless JAX shows its own."""
+
+    @functools.wraps(fn)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return fn(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            hint = _HINTS.get(type(error))
+            if hint and hint not in getattr(error, "__notes__", ()):
+                error.add_note(hint)
+            if jax.config.jax_traceback_filtering != "off":  # type: ignore[attr-defined]
+                error.__traceback__ = _without_own_frames(error.__traceback__)
+            raise
+
+    return wrapper
+
+
+def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
+    kept = None
+    for frame, line in reversed(list(traceback.walk_tb(trace))):
+        if _PACKAGE not in Path(frame.f_code.co_filename).parents:
+            kept = TracebackType(kept, frame, -1, line)
+    return kept
+
+
+def check_function(primitive: str, name: str, function: Any, count: int, takes: str) -> None:
+    """Raise unless `function` can be called with `count` arguments, which `takes` describes."""
+    if not callable(function):
+        raise TypeError(
+            f"{primitive}: {name} must be callable, but got {type(function).__name__}. Pass the "
+            "function itself, without calling it, or wrap a value as in `lambda: value`."
+        )
+    if inspect.isfunction(function):
+        signature = inspect.signature(function, follow_wrapped=False)
+        try:
+            signature.bind(*range(count))
+        except TypeError:
+            raise TypeError(
+                f"{primitive}: {name} is called with {takes}, but has the signature {signature}. "
+                "Make them agree."
+            ) from None
