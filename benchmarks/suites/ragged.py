@@ -160,4 +160,4 @@ def rows(full):
         yield case.simulation_row()
     yield real_data[0].first_draw_row()
     if full:
-        yield from (case.nuts_row() for case in real_data)
+        yield real_data[0].nuts_row()

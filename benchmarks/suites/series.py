@@ -242,9 +242,8 @@ def rows(full):
     yield garch(3000).first_draw_row()
     if not full:
         return
-    for case in noncentred_volatility(500), autoregression(3000), garch(3000):
+    for case in noncentred_volatility(500), garch(3000), vector_autoregression(1000, 8):
         yield case.nuts_row()
-    yield vector_autoregression(1000, 8).nuts_row()
     on_gpu = jax.default_backend() == "gpu"
     for build in centred_volatility, autoregression, noncentred_volatility, garch:
         target = LONG_ON_GPU_VERSUS_NUMPYRO if on_gpu else VERSUS_NUMPYRO
