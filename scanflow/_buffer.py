@@ -48,8 +48,8 @@ class Buffer:
         """An empty buffer for items with the structure, shapes and dtypes of `like`."""
         if not isinstance(capacity, (int, np.integer)) or capacity < 0:
             raise ValueError(
-                "sf.Buffer.empty: `capacity` fixes the buffer's shape, so it must be a non-negative "
-                f"Python integer, but got {capacity!r}."
+                "sf.Buffer.empty: `capacity` fixes the buffer's shape, so it must be a "
+                f"non-negative Python integer, but got {capacity!r}."
             )
         like = jax.tree.map(
             lambda x: zeros_of(x) if isinstance(x, jax.ShapeDtypeStruct) else x, like
@@ -66,7 +66,8 @@ class Buffer:
         if len(lengths) != 1 or () in lengths:
             shapes = [leaf.shape for leaf in data.leaves]
             raise ValueError(
-                f"sf.Buffer needs arrays with a leading axis of one length, but got shapes {shapes}."
+                "sf.Buffer needs arrays with a leading axis of one length, but got shapes "
+                f"{shapes}."
             )
         return cls(data.tree(), jnp.int32(len(data.leaves[0])), jnp.bool_(False))
 

@@ -54,7 +54,7 @@ def unconstrained_source(handler: Handler) -> tuple[dict, Callable[[Any, Message
     The handlers of `potential_energy` and `constrain_fn` would transform a whole series with the
     support of every single step, at quadratic cost.
     """
-    fn = getattr(handler, "substitute_fn", None)
+    fn: Any = getattr(handler, "substitute_fn", None)
     if isinstance(fn, partial) and fn.func is infer_util._unconstrain_reparam:
         return fn.args[0], lambda value, site: fn.func({site["name"]: value}, site)
     if _is_constrain_fn(fn):

@@ -14,7 +14,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _PACKAGE = Path(__file__).parents[1]
-_HINTS = {
+_HINTS: dict[type, str] = {
     jax.errors.TracerBoolConversionError: (
         "scanflow traces a step or a branch once, so Python cannot test its values. Write sf.cond "
         "for `if`, sf.break_if for `if ...: break`, and `&`, `|`, `~` for `and`, `or`, `not`."

@@ -64,8 +64,8 @@ class HiddenChain:
         self._traced = traced
         graph = staged.program.graph
         summed = {site.info.name for site in traced.outputs.sites if site.info.is_summed_out}
-        self._choices = {
-            name: tuple(choice) for name, choice in traced.choices.items() if name in summed
+        self._choices: dict[str, tuple[Var, np.ndarray]] = {
+            name: choice for name, choice in traced.choices.items() if name in summed
         }
 
         def spread(new_of: Callable[[Leaf], Var]) -> tuple[list[Leaf], set[Var]]:

@@ -32,8 +32,9 @@ def check_structures(values: dict[str, Flat], primitive: str) -> None:
             raise TypeError(
                 f"{primitive}: every result must have one structure, but they differ at "
                 f"{', '.join(differing) or 'the containers'}: {first_label} gives "
-                f"{describe(first.layout.structure)} and {label} gives {describe(other.layout.structure)}. Return the "
-                f"same containers from each. {BUFFER_HINT}"
+                f"{describe(first.layout.structure)} and {label} gives "
+                f"{describe(other.layout.structure)}. Return the same containers from each. "
+                f"{BUFFER_HINT}"
             )
 
 

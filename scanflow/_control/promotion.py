@@ -43,16 +43,16 @@ class Carry(NamedTuple):
             )
 
     def conform(self, leaves: list[Any], types: list[Any], frame: Frame) -> list[Any]:
-        """A step's new carry, as the same types. If these cannot hold it, the step is traced anew."""
+        """A step's new carry as these types. If they cannot hold it, the step is traced anew."""
         wider = list(map(common_type, self.types, types))
         for path, old, new, both in zip(
             self.init.layout.paths, self.types, types, wider, strict=True
         ):
             if both is None:
                 raise TypeError(
-                    f"{frame.context.primitive}: {path} must keep its type or broadcast to one, but "
-                    f"the step takes {type_name(old)} to {type_name(new)}. Start it at its final "
-                    f"shape. {BUFFER_HINT}"
+                    f"{frame.context.primitive}: {path} must keep its type or broadcast to one, "
+                    f"but the step takes {type_name(old)} to {type_name(new)}. Start it at its "
+                    f"final shape. {BUFFER_HINT}"
                 )
         if list(map(type_name, wider)) != list(map(type_name, self.types)):
             raise _Widened(wider, frame.site_shapes)
@@ -69,9 +69,9 @@ def stage_promoted(context: Context, init: Flat, body: Callable[[Frame, Carry], 
         for name, shape in frame.site_shapes.items():
             if first_shapes.get(name, shape) != shape:
                 raise ValueError(
-                    f"{context.primitive}: promoting the carry ({_changes(init, carry.types)}) would "
-                    f"change the shape of site '{name}' from {first_shapes[name]} to {shape}, which "
-                    "is another model. Give `init` the shape that you mean."
+                    f"{context.primitive}: promoting the carry ({_changes(init, carry.types)}) "
+                    f"would change the shape of site '{name}' from {first_shapes[name]} to "
+                    f"{shape}, which is another model. Give `init` the shape that you mean."
                 )
         return result
 

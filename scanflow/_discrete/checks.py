@@ -97,9 +97,9 @@ def check_independent(
         for size in set(choice.shape) - {1}:
             if any(_mixes(node, var, size) for var in operands):
                 raise ValueError(
-                    f"site '{name}' is summed out for each element of its plate separately, but the "
-                    f"step combines the elements (in `{node.name}`). Let each element read only its "
-                    f"own state, or {_GIBBS}"
+                    f"site '{name}' is summed out for each element of its plate separately, but "
+                    f"the step combines the elements (in `{node.name}`). Let each element read "
+                    f"only its own state, or {_GIBBS}"
                 )
 
 

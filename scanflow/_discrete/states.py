@@ -92,7 +92,7 @@ class Search:
         self._switches: list[Var] = []
 
     def __contains__(self, var: Any) -> bool:
-        """Whether the update takes `var` as given. It looks through broadcasts, to find switches."""
+        """Whether the update takes `var` as given. A switch is sought behind its broadcasts."""
         is_broadcast = var.node and var.node.name in ("broadcast_in_dim", "reshape", "not")
         return var not in self._dependent and not (is_broadcast and var.dtype == bool)
 
@@ -143,7 +143,7 @@ class Search:
             if var not in self._dependent:
                 env[var] = self._decided(var, env[var], setting)
         for node in self._nodes:
-            key = (node, *(env[var] for var in value_inputs(node)))
+            key: tuple = (node, *(env[var] for var in value_inputs(node)))
             if key not in self._results:
                 self._results[key] = self._apply(node, key[1:])
             for var, number in zip(node.outputs, self._results[key], strict=True):

@@ -47,7 +47,7 @@ class Summation:
         self, context: Context, grid: Grid, terms: Sequence[Term], varying: set[Var]
     ) -> None:
         self._context, self._grid, self._terms, self._varying = context, grid, terms, varying
-        self._enum = enumeration.enum_handler()
+        self._enum: Any = enumeration.enum_handler()
         self._reducer: Reducer = getattr(self._enum, "reducer", Reducer())
         self._plate_rank = enumeration.plate_rank(self._enum)
         self._outer_loops: list[Frame] = next(
@@ -103,7 +103,7 @@ class Summation:
         return Summed({name: site for name, (site, _) in handed.items()}, carry, states)
 
     def _host(self) -> str:
-        """The site that stands for the last state. `TraceEnum_ELBO` drops one that nothing reads."""
+        """The site to stand for the last state. `TraceEnum_ELBO` drops one that nothing reads."""
         graph, choices = self._grid.graph, self._grid.choices
         readers = [term.log_density for term in self._terms if not term.site.info.is_summed_out]
         read = (
@@ -147,7 +147,7 @@ class Summation:
 
     @property
     def _switch_shape(self) -> tuple[int, ...]:
-        """The axes along which chains run side by side: plates, and variables enumerated outside."""
+        """The axes along which chains run side by side: plates, and outer variables."""
         shapes = [term.log_density.shape for term in self._terms]
         outer = [shape[: max(len(shape) - self._plate_rank, 0)] for shape in shapes]
         padded = [shape + (1,) * self._plate_rank for shape in outer if shape]
@@ -242,7 +242,7 @@ class Summation:
             ]
             setting = self._padded(carries.setting(on, 3), 3)
             leads = space.following[:, sources, choices] == np.arange(len(sources))[:, None]
-            states, edges = np.indices(sources.shape, sparse=True)
+            states, edges = np.ogrid[: len(sources), : sources.shape[1]]
             taken = jnp.asarray(leads)[jnp.moveaxis(setting, (0, 1), (-2, -1)), states, edges]
             closed = jnp.where(taken, 0, -jnp.inf).astype(dtype)
             varying.append(jnp.broadcast_to(closed, (length, *closed.shape[1:])))
@@ -259,9 +259,9 @@ class Summation:
                     own - plates and site in self._plates
                 ):
                     raise ValueError(
-                        f"site '{site}' ties the elements of the enumerated '{name}' to a state that "
-                        "they all share, so they cannot be summed one by one. Put both in the same "
-                        "plates, or sample the discrete sites with DiscreteHMCGibbs."
+                        f"site '{site}' ties the elements of the enumerated '{name}' to a state "
+                        "that they all share, so they cannot be summed one by one. Put both in "
+                        "the same plates, or sample the discrete sites with DiscreteHMCGibbs."
                     )
 
     def _hand_over(self, name: str, weights: Any) -> tuple[Site, Any]:

@@ -156,7 +156,7 @@ class Carries:
         return [read(leaf.new) for leaf in grid.leaves]
 
     def varying_tables(self) -> tuple[list[Any], list[Any]]:
-        """The tables before each step and after the last: each state takes any path that leads to it."""
+        """The tables before each step and after the last. A state takes any path to it."""
         grid, space = self.grid, self.space
         _, count, choices = space.following.shape
         news, rank = [leaf.new for leaf in grid.leaves], len(self.plate_shape)
@@ -214,7 +214,7 @@ def element_shape(shape: tuple[int, ...], plate_shape: tuple[int, ...]) -> tuple
 
 
 def select_state(table: Any, state: Any, batch_shape: tuple, plate_shape: tuple) -> Any:
-    """A leaf's value in `state`, which broadcasts with `batch_shape`; None if the axes are unclear."""
+    """A leaf's value in `state`, lined up with `batch_shape`; None if its axes are unclear."""
     shape = table.shape[1:]
     leading = _without_trailing_ones(plate_shape)
     if leading and shape[: len(leading)] == leading and len(batch_shape) <= len(plate_shape):

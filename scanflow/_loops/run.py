@@ -47,8 +47,8 @@ def run_loop(step: Step, plan: Plan) -> Results:
         zip(fixed, Evaluation(step.graph, known, fixed, in_loop=True)(fixed), strict=True)
     )
     finals = dict(zip(step.changing, carry, strict=True))
-    finals = {leaf.old: jnp.asarray(finals.get(leaf, leaf.init)) for leaf in step.leaves}
-    return Results(finals, stacked, values, step.length)
+    last = {leaf.old: jnp.asarray(finals.get(leaf, leaf.init)) for leaf in step.leaves}
+    return Results(last, stacked, values, step.length)
 
 
 def _run_steps(step: Step, plan: Plan, outputs: list[Var]) -> tuple[list[Any], dict[Var, Any]]:

@@ -67,9 +67,9 @@ class Boundary(Messenger):
         def check_unchanged() -> None:
             if list(map(id, jax.tree.leaves(state))) != list(map(id, before)):
                 raise ValueError(
-                    f"mutable site '{name}' was changed inside {self.frame.context.primitive}, where "
-                    "it can only be read. Return the new state in the carry or as an output, and "
-                    "store it afterwards."
+                    f"mutable site '{name}' was changed inside {self.frame.context.primitive}, "
+                    "where it can only be read. Return the new state in the carry or as an "
+                    "output, and store it afterwards."
                 )
 
         self.frame.checks.append(check_unchanged)
@@ -101,8 +101,9 @@ class Floor(Messenger):
             return
         if not isinstance(unwrapped(msg["fn"]), (Delta, ImproperUniform)):
             raise ValueError(
-                f"site '{msg['name']}' has no value, and there is no key to draw one. Run the model "
-                "under numpyro.handlers.seed, MCMC, SVI or Predictive, or give the site a value."
+                f"site '{msg['name']}' has no value, and there is no key to draw one. Run the "
+                "model under numpyro.handlers.seed, MCMC, SVI or Predictive, or give the site a "
+                "value."
             )
 
 

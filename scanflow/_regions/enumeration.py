@@ -33,7 +33,7 @@ class Enumerator(Messenger):
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "sample" and wants(self, msg):
             dim = self.dims.setdefault(msg["name"], self.first_available_dim - len(self.dims))
-            msg["value"] = jnp.reshape(choices_of(msg["fn"]), (-1,) + (1,) * (-dim - 1))
+            msg["value"] = jnp.asarray(choices_of(msg["fn"])).reshape((-1,) + (1,) * (-dim - 1))
             msg["done"] = True
 
 

@@ -66,8 +66,8 @@ def _innermost_frame(kind: ExitKind, what: str) -> Frame:
         )
     if target.context.kind == "map":
         raise ValueError(
-            f"{what} was called directly in sf.map, whose elements are independent and have no loop "
-            "to leave. Call it in an sf.scan inside the mapped function, or use sf.cond."
+            f"{what} was called directly in sf.map, whose elements are independent and have no "
+            "loop to leave. Call it in an sf.scan inside the mapped function, or use sf.cond."
         )
     FRAMES[-1].require_current(
         what, "Remove that transformation, or return the predicate from it and exit after the call."

@@ -74,9 +74,10 @@ def for_site(mask: Any, batch_shape: tuple, plate_dims: frozenset[int], name: st
         )
     if undeclared and -undeclared[0] > mask.ndim and enum_handler() is None:
         raise ValueError(
-            f"site '{name}' has batch shape {batch_shape}, but the element-wise predicate has shape "
-            f"{mask.shape}. It needs one axis for each batch axis that no plate declares, as (N, 1) "
-            "has for (N, D). Add axes to the predicate, or use plates, `.to_event()` or sf.map."
+            f"site '{name}' has batch shape {batch_shape}, but the element-wise predicate has "
+            f"shape {mask.shape}. It needs one axis for each batch axis that no plate declares, as "
+            "(N, 1) has for (N, D). Add axes to the predicate, or use plates, `.to_event()` or "
+            "sf.map."
         )
     return mask
 

@@ -151,8 +151,8 @@ class _Proxy(StandIn):
             culprit = "NeuTraReparam" if isinstance(chosen, NeuTraReparam) else None
         if culprit:
             raise ValueError(
-                f"site '{msg['name']}': {culprit} treats all its sites jointly, so it cannot act on "
-                f"one step or branch of {self.frame.context.primitive}. Apply it only to sites "
+                f"site '{msg['name']}': {culprit} treats all its sites jointly, so it cannot act "
+                f"on one step or branch of {self.frame.context.primitive}. Apply it only to sites "
                 "outside, or sample the whole series before the loop and pass it as `xs`."
             )
 
@@ -162,8 +162,8 @@ class _Proxy(StandIn):
         if any(map(self.frame.owns, leaves_of(dict(vars(self.real))))):
             raise ValueError(
                 f"handler {type(self.real).__name__} stored a value of site '{msg.get('name')}' "
-                f"from inside {self.frame.context.primitive}, whose body is traced once and not run "
-                "step by step. Make the handler stateless, or a subclass of "
+                f"from inside {self.frame.context.primitive}, whose body is traced once and not "
+                "run step by step. Make the handler stateless, or a subclass of "
                 "numpyro.handlers.trace, which gets each site whole in `postprocess_message`."
             )
 
@@ -255,7 +255,7 @@ class _Proxy(StandIn):
         return value if applies is None else jnp.where(applies, value, old)
 
     def _undrawn_tail(self, name: str, like: Any, is_observed: bool) -> Any:
-        """A placeholder for a tail that adds nothing; the loop then checks that nothing reads it."""
+        """A placeholder for a tail that adds nothing. The loop checks that nothing reads it."""
         if not is_observed:
             raise tail_needs_key(name)
         loop = self.loops[0]

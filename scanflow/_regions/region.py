@@ -141,7 +141,7 @@ class Closing:
 
     def sites(self) -> list[Site]:
         sites = [self._site(observed) for observed in self._frame.sites]
-        seen = set()
+        seen: set[tuple[str, int]] = set()
         for site in sites:
             keys = {(site.info.name, id(observer)) for observer in site.info.observers}
             if keys & seen:
@@ -194,10 +194,11 @@ def _restrict_sample(site: Site, reach: Reach) -> Site:
     )
     if site.log_prob is not None and not fits(live.shape, site.fn.batch_shape[info.time_rank :]):
         site = with_enumerated_axes(site, live.shape)
-    fields = ("given", "is_given", "unconstrained", "support", "scale")
-    fields += () if info.is_latent else ("value",)
+    fields = ["given", "is_given", "unconstrained", "support", "scale"]
+    fields += [] if info.is_latent else ["value"]
+    blank: dict[str, Any] = dict.fromkeys(fields)
     kept = reach.guard({name: getattr(site, name) for name in fields}, keep=True)
-    site = reach.guard(site._replace(**dict.fromkeys(fields)))._replace(**kept)
+    site = reach.guard(site._replace(**blank))._replace(**kept)
     return site._replace(
         live=both(live, site.live),
         fn=Reached(site.fn, live),

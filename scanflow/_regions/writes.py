@@ -1,4 +1,4 @@
-"""Row writes that a loop or a branch can move past itself, so that they cost a row, not an array."""
+"""Row writes that a loop or a branch can postpone, so that they cost a row, not an array."""
 
 from typing import Any, NamedTuple
 

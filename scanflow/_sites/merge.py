@@ -1,6 +1,6 @@
 """Joining the records of a site that several branches hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -15,7 +15,9 @@ from scanflow._sites.record import Site
 from scanflow._staging.trees import extend_to, leaves_of
 
 
-def merge_sites(branches: dict[str, Sequence[Site]], primitive: str, broadcast: bool) -> list[Site]:
+def merge_sites(
+    branches: Mapping[str, Sequence[Site]], primitive: str, broadcast: bool
+) -> list[Site]:
     """One record per site. With `broadcast`, shapes may differ by enumerated axes."""
     groups: dict[Any, dict[str, Site]] = {}
     for label, sites in branches.items():
@@ -96,7 +98,7 @@ def _merge_samples(sites: list[Site]) -> Site:
     scales = [1.0 if site.scale is None else site.scale for site in sites]
     same_scale = all(isinstance(s, (int, float)) and s == scales[0] for s in scales)
     value_masks = [with_event_axes(mask, fn.event_dim) for mask in masks]
-    choices = [site.info.choices for site in sites]
+    choices: list[Any] = [site.info.choices for site in sites]
     merged = first._replace(
         fn=fn,
         value=fn.choose([site.value for site in sites]),

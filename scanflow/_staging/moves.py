@@ -60,12 +60,13 @@ def move(
     node: Node, indices: Mapping[Var, Any], data: Mapping[Var, np.ndarray]
 ) -> list[np.ndarray]:
     """What a move makes of NumPy arrays of any dtype, put in the place of its data."""
-    inputs, pool = [], []
+    inputs = []
+    pool: list[np.ndarray] = []
     for var in node.inputs:
         if var in indices:
             inputs.append(indices[var])
         else:
-            start = sum(map(len, pool))
+            start = sum(part.size for part in pool)
             inputs.append(np.arange(start, start + var.size, dtype="int32").reshape(var.shape))
             pool.append(np.ravel(data[var]))
     origins = inputs if is_relabelling(node) else bind_now(node, inputs)
