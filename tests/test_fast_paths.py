@@ -93,10 +93,10 @@ def objective(update, init, strategy):
     return jax.value_and_grad(lambda a: log_density(model, (a,), {}, {})[0])
 
 
-def in_python(update, init):
+def in_python(update, init, steps=T):
     def density(a):
         carry, result = init, 0.0
-        for t in range(T):
+        for t in range(steps):
             with handlers.trace() as trace:
                 carry = update(a, jax.tree.map(jnp.asarray, carry), t, jnp.asarray(Y[t]))
             result += trace["y"]["fn"].log_prob(trace["y"]["value"]).sum()
@@ -154,6 +154,18 @@ def test_exits_decided_by_data_need_no_loop(leave):
     assert loops_in(objective(ragged, ZEROS, "auto"), 0.3) == 0
     values = [objective(ragged, ZEROS, strategy)(0.3) for strategy in ("auto", "sequential")]
     assert_allclose(*values, rtol=2e-5)
+
+
+def test_a_register_that_decides_a_scalar_exit_needs_no_loop():
+    def leaves_on_a_lag(a, lags, t, y):
+        sf.break_if(lags[1, 0] < 0)
+        return array_register(a, lags, t, y)
+
+    stop = int(np.argmax(Y[:, 0] < 0)) + 2
+    assert stop < T
+    assert loops_in(objective(leaves_on_a_lag, LAGS, "auto"), 0.3) == 0
+    expected = in_python(array_register, LAGS, stop)(0.3)
+    assert_allclose(objective(leaves_on_a_lag, LAGS, "auto")(0.3), expected, rtol=2e-5)
 
 
 @pytest.mark.parametrize("exit_at", [3, 191, 192, 193, 1600, 4000])

@@ -44,8 +44,8 @@ class Result(NamedTuple):
         for code, message in (messages or {}).items():
             text = message.replace("{", "{{").replace("}", "}}")
             _check(jnp.all(self.code != code), text)
-        worst = jnp.max(self.code, initial=0)
-        _check(jnp.all(self.ok), "the function returned early with code {}", worst)
+        first = jnp.ravel(self.code)[jnp.argmin(jnp.ravel(self.ok))]
+        _check(jnp.all(self.ok), "the function returned early with code {}", first)
         return self.value
 
 

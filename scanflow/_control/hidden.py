@@ -22,7 +22,7 @@ from scanflow._sites.layers import Total
 from scanflow._sites.no_value import NoValue, ValuedSites
 from scanflow._sites.publish import with_dead_entries
 from scanflow._sites.record import Site
-from scanflow._staging.graph import Var, ancestry
+from scanflow._staging.graph import Var, ancestry, as_one_program
 from scanflow._staging.guards import value_inputs
 from scanflow._staging.trees import leaves_of
 
@@ -159,7 +159,7 @@ class HiddenChain:
         fixed = {leaf.old: leaf.init for leaf in self.leaves if leaf.old not in rows}
         grid = Grid(graph, fixed, rows, self._choices, self.state)
         terms = self._terms()
-        summed = Summation(self._context, grid, terms, graph.descendants(rows)).run()
+        summed = as_one_program(Summation(self._context, grid, terms, graph.descendants(rows)).run)
 
         self._states = summed.states
         finals = finals | {x.old: None for x in self._lost}

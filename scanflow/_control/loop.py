@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from scanflow._control.hidden import HiddenChain, decode_for_infer_discrete, pin_decoded_sites
 from scanflow._control.promotion import promotions, stage_promoted
 from scanflow._control.report import report
-from scanflow._control.step import Outputs, TracedStep, trace_step
+from scanflow._control.step import Carried, Outputs, TracedStep, trace_step
 from scanflow._loops.plan import must_follow_exits, plan_loop
 from scanflow._loops.run import run_loop
 from scanflow._loops.step import Leaf, Step
@@ -21,6 +21,7 @@ from scanflow._regions.values import Flat, flatten
 from scanflow._regions.writes import write_rows
 from scanflow._sites.record import stack_site
 from scanflow._staging.graph import Var, ancestry
+from scanflow._staging.guards import group_of
 from scanflow._staging.trees import extend_to, is_float, leaves_of, map_leaves
 
 
@@ -71,7 +72,8 @@ def run(
 
     # An array that the loop only writes rows to is written once, afterwards.
     writes = {i: traced.carry[i].writes for i in _write_only_leaves(staged)}
-    leaves = _engine_leaves(staged, init.layout.paths, writes)
+    records = _records_of_unfrozen(staged) if strategy == "auto" else {}
+    leaves = _engine_leaves(staged, init.layout.paths, writes, records)
     hidden = HiddenChain(context, staged, leaves) if traced.choices else None
     leaves, rows = (hidden.leaves, hidden.rows) if hidden else (leaves, [])
     outputs = leaves_of((traced.outputs, writes, rows), Var)
@@ -92,7 +94,7 @@ def run(
     done, finals = done._replace(sites=sites), results.carry
     if hidden:
         done, finals = hidden.finish(done, finals, series | {v: results.series(v) for v in rows})
-    carry = [finals[leaf.old] for leaf in traced.carry]
+    carry = [finals[records.get(leaf.old, leaf).old] for leaf in traced.carry]
     for i, written in map_leaves(over_time, writes, Var).items():
         carry[i] = write_rows(carry[i], written)
     changes = promotions(init, [leaf.old for leaf in traced.carry])
@@ -105,7 +107,9 @@ def run(
     return Finished(init._replace(leaves=carry).tree(), done.ys.tree(), status, still_running)
 
 
-def _engine_leaves(staged: Staged, paths: list[str], deferred: Container[int]) -> list[Leaf]:
+def _engine_leaves(
+    staged: Staged, paths: list[str], deferred: Container[int], records: dict[Var, Carried]
+) -> list[Leaf]:
     """The user's carry, and then the step's other inputs, of which only the exit's change."""
     traced: TracedStep = staged.result
     freezes = traced.running is not None and not traced.skips
@@ -119,11 +123,37 @@ def _engine_leaves(staged: Staged, paths: list[str], deferred: Container[int]) -
         and not traced.choices
     ):
         changing.append(traced.entered)
-    news = {leaf.old: leaf.new for leaf in changing}
+    news = {leaf.old: leaf.unfrozen if leaf.old in records else leaf.new for leaf in changing}
+    news |= {record.old: record.new for record in records.values()}
+    names |= {record.old: names[old] for old, record in records.items()}
     return [
-        Leaf(names.get(old, "the exit"), old, news.get(old, old), init, freezes and old in names)
+        Leaf(
+            names.get(old, "the exit"),
+            old,
+            news.get(old, old),
+            init,
+            freezes and old in names.keys() - records,
+        )
         for old, init in staged.inputs.items()
     ]
+
+
+def _records_of_unfrozen(staged: Staged) -> dict[Var, Carried]:
+    """The leaves that need not freeze at a scalar exit, each with the record of its last value.
+
+    No live step can tell, and a harmless update makes no trouble in a dead one. Without the
+    freezing, a counter or a shift register that decides the exit needs no loop.
+    """
+    traced: TracedStep = staged.result
+    if must_follow_exits(staged.program.graph):
+        return {}
+    records = {}
+    for leaf in traced.carry:
+        if leaf.record is not None and not group_of(leaf.unfrozen.node):
+            others = [other.new for other in traced.carry if other is not leaf]
+            if leaf.old in ancestry(leaves_of((others, traced.outputs, traced.running), Var))[1]:
+                records[leaf.old] = leaf.record
+    return records
 
 
 def _write_only_leaves(staged: Staged) -> list[int]:
@@ -141,7 +171,12 @@ def _check_undrawn_tails(staged: Staged) -> None:
         sites = [site for site in traced.outputs.sites if site.info.name != name]
         # In a float output the tail shows as NaN; anywhere else it would pass unnoticed.
         visible = [] if is_float(tail) else [traced.outputs.ys, [site.value for site in sites]]
-        readers = (traced.carry, traced.running, [site.log_prob for site in sites], visible)
+        readers = (
+            [leaf.new for leaf in traced.carry],
+            traced.running,
+            [site.log_prob for site in sites],
+            visible,
+        )
         if tail in ancestry(leaves_of(readers, Var))[1]:
             raise tail_needs_key(name)
 

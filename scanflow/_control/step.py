@@ -23,6 +23,9 @@ from scanflow._sites.record import Site
 from scanflow._staging.guards import Reach
 from scanflow._staging.trees import map_leaves
 
+# A leaf that runs on past an exit is stored for every step, so only a small one may.
+_LARGEST_UNFROZEN = 256
+
 
 class Carried(NamedTuple):
     """A value that one step hands to the next."""
@@ -30,7 +33,8 @@ class Carried(NamedTuple):
     old: Any
     new: Any
     writes: Writes | None = None  # if these alone make `new` from `old`
-    unfrozen: Any = None  # `new` as if no element had left; only if sites are summed out
+    unfrozen: Any = None  # `new` as if no element had left, where that can be of use
+    record: "Carried | None" = None  # a second leaf, to hold the value at the exit
 
 
 class Outputs(NamedTuple):
@@ -159,9 +163,15 @@ def _freeze(frame: Frame, closing: Closing, old: Any, new: Any, path: str) -> Ca
             f"leading axes are not those of the element-wise predicate, of shape {end.mask.shape}, "
             f"so it is ambiguous when it stops. {masks.AMBIGUOUS_REMEDY}"
         )
-    frozen = jnp.where(mask, end.guard(new), old)
+    guarded = end.guard(new)
+    frozen = jnp.where(mask, guarded, old)
     if not frame.choices:
-        return Carried(old, frozen, writes)
+        if mask.ndim or frame.unskipped is not None or writes or new.size > _LARGEST_UNFROZEN:
+            return Carried(old, frozen, writes)
+        record = frame.new_input(old, next(init for var, init in frame.inputs if var is old))
+        return Carried(
+            old, frozen, None, guarded, Carried(record, jnp.where(mask, guarded, record))
+        )
     if frame.unskipped is None:
         return Carried(old, frozen, None, new)
     guarded = Reach(frame.unskipped, 0, falls_through=False).guard(new)

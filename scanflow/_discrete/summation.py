@@ -255,9 +255,7 @@ class Summation:
             name = enumeration.axis_name(self._enum, dim) if batch_shape[dim] > 1 else None
             for outer in (trace[name] for trace in traces if name in trace):
                 own = {frame.dim for frame in outer["cond_indep_stack"] if frame.size > 1}
-                if (own & plates_in(batch_shape, self._plate_rank)) - plates or (
-                    own - plates and site in self._plates
-                ):
+                if own - plates:
                     raise ValueError(
                         f"site '{site}' ties the elements of the enumerated '{name}' to a state "
                         "that they all share, so they cannot be summed one by one. Put both in "

@@ -163,14 +163,28 @@ def new_input(like: Any) -> Any:
     return _input_p.bind(aval=jax_internals.Aval(like.shape, like.dtype, weak_type=weak_type))
 
 
-def stage(fn: Callable[[], Any]) -> tuple[Graph, Any]:
-    """The graph of `fn()`, and its result with a `Var` in the place of each array."""
-    template = Template(None)
+def _transform(fn: Callable[[], Any], transformation: Callable) -> tuple[Any, Template]:
+    """Apply a JAX transformation to a function that returns any objects with arrays in them."""
+    templates = []
 
-    def flat() -> list[Any]:
-        nonlocal template
+    def body() -> list[Any]:
         template, leaves = Template.split(fn())
+        templates.append(template)
         return leaves
 
-    graph = Graph(jax.make_jaxpr(flat)())
+    return transformation(body)(), templates[0]
+
+
+def as_one_program(fn: Callable[[], Any]) -> Any:
+    """`fn()`. Outside `jit` it is compiled whole, as each of its operations would be otherwise."""
+    if jax_internals.is_tracer(jax.lax.iota("int32", 1)):
+        return fn()
+    leaves, template = _transform(fn, jax.jit)
+    return template.fill(leaves)
+
+
+def stage(fn: Callable[[], Any]) -> tuple[Graph, Any]:
+    """The graph of `fn()`, and its result with a `Var` in the place of each array."""
+    jaxpr, template = _transform(fn, jax.make_jaxpr)
+    graph = Graph(jaxpr)
     return graph, template.fill(graph.outputs)

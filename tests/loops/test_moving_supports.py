@@ -8,8 +8,8 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import sample
-from numpyro.infer import init_to_value, initialize_model
-from numpyro.infer.util import constrain_fn, unconstrain_fn
+from numpyro.infer import init_to_value
+from numpyro.infer.util import constrain_fn, initialize_model, unconstrain_fn
 from scipy.special import expit
 from support.agreement import assert_means_python
 from support.runs import assert_close, each_strategy

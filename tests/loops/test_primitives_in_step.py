@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from flax import nnx
 from numpyro import deterministic, factor, handlers, param, prng_key, sample
 from numpyro.contrib import module
 from numpyro.infer.util import log_density
@@ -138,6 +137,8 @@ def linen_layer():
 
 
 def nnx_layer():
+    # Flax's NNX lags behind the newest JAX, where it fails to import.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     return lambda h: module.nnx_module("layer", layer)(h)
 
