@@ -51,7 +51,7 @@ class Block:
     def _now_if_constant(self, leaf: Leaf, init: Any) -> AbstractContextManager:
         """A leaf that follows from data alone is solved while tracing, not at every gradient."""
         known = self._step.graph.constants | self._fixed | self._stacked | {leaf.old: init}
-        nodes, sources = ancestry([leaf.new], known)
+        nodes, sources = ancestry([leaf.old, leaf.new], known)
         is_constant = not any(jax_internals.is_tracer(known[var]) for var in sources)
         is_small = leaf.old.size * self._length <= _LARGEST_CONSTANT and not any(
             n.is_costly for n in nodes
