@@ -140,10 +140,22 @@ def _by_tree(chain: Chain, alpha: Any) -> tuple[Any, Any]:
     return alpha, total + last
 
 
+def _matmul(transitions: Any, vector: Any) -> Any:
+    return jnp.einsum("...ki,...i->...k", transitions, vector, precision="highest")
+
+
 def _apply(transitions: Any, vector: Any) -> Any:
     if vector.shape[-1] <= _MOST_STATES_WITHOUT_MATMUL:
         return (transitions * vector[..., None, :]).sum(-1)
-    return jnp.einsum("...ki,...i->...k", transitions, vector, precision="highest")
+    return _matmul(transitions, vector)
+
+
+def _apply_at_all_steps(transitions: Any, vectors: Any) -> Any:
+    """XLA reduces a short last axis slowly, so a few states are added up one by one."""
+    states = vectors.shape[-1]
+    if states > _MOST_STATES_WITHOUT_MATMUL:
+        return _apply(transitions, vectors)
+    return sum(transitions[..., i] * vectors[..., i, None] for i in range(states))
 
 
 def _scan_with(transitions: Any, step: Any, init: Any, rows: Any) -> Any:
@@ -154,7 +166,7 @@ def _scan_with(transitions: Any, step: Any, init: Any, rows: Any) -> Any:
 
 
 def _filter(alpha: Any, transitions: Any, arrival: Any) -> tuple[Any, Any]:
-    """The result, and the probabilities before each step, after its transition and at its end."""
+    """The result; and per step, the probabilities around its transition and their next weights."""
     top = lax.stop_gradient(arrival.max(-1, keepdims=True))
     likelihoods = jnp.exp(arrival - top)
 
@@ -163,12 +175,11 @@ def _filter(alpha: Any, transitions: Any, arrival: Any) -> tuple[Any, Any]:
         return joint / joint.sum(-1, keepdims=True), before
 
     _, before = _scan_with(transitions, step, jnp.exp(alpha), likelihoods)
-    predicted = _apply(transitions, before)
-    joint = predicted * likelihoods
-    evidence = joint.sum(-1, keepdims=True)
+    predicted = _apply_at_all_steps(transitions, before)
+    evidence = _apply_at_all_steps(predicted[..., None, :], likelihoods)
     totals = jnp.log(evidence) + top
     last = jnp.log(predicted[-1]) + arrival[-1] - totals[-1]  # exact even if it has underflowed
-    return (last, totals.sum((0, -1))), (before, predicted, joint / evidence)
+    return (last, totals.sum((0, -1))), (before, predicted, likelihoods / evidence)
 
 
 @jax.custom_jvp
@@ -181,20 +192,19 @@ def _scaled(alpha: Any, transitions: Any, arrival: Any) -> tuple[Any, Any]:
 def _scaled_jvp(primals: Any, tangents: Any) -> Any:
     """Linear in the tangents, and its transpose is the classic backward pass.
 
-    The transitions' tangent enters all steps at once, so their gradient is one matrix product.
+    The result does not depend on how each step is scaled, so the scales count as constants. The
+    transitions' tangent enters all steps at once, so their gradient is one matrix product.
     """
     transitions = primals[1]
     d_alpha, d_transitions, d_arrival = tangents
-    result, (before, predicted, after) = _filter(*primals)
-    pushes = _apply(d_transitions, before) / predicted + d_arrival
+    result, (before, predicted, weights) = _filter(*primals)
+    pushes = _matmul(d_transitions, before) + predicted * d_arrival
 
-    def step(transitions: Any, d_before: Any, row: Any) -> Any:
-        before, inverse, after, push = row
-        d_joint = _apply(transitions, before * d_before) * inverse + push
-        d_total = (after * d_joint).sum(-1)
-        return d_joint - d_total[..., None], d_total
+    def step(transitions: Any, d_unweighted: Any, row: Any) -> Any:
+        weight, push = row
+        return _apply(transitions, d_unweighted * weight) + push, None
 
-    d_last, d_totals = _scan_with(
-        transitions, step, d_alpha, (before, 1 / predicted, after, pushes)
-    )
-    return result, (d_last, d_totals.sum(0))
+    earlier = jnp.concatenate([before[:1], weights[:-1]])
+    d_unweighted, _ = _scan_with(transitions, step, d_alpha, (earlier, pushes))
+    d_total = (d_unweighted * weights[-1]).sum(-1)
+    return result, (d_unweighted / predicted[-1] - d_total[..., None], d_total)
