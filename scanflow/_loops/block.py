@@ -11,7 +11,7 @@ from scanflow._compat import jax_internals
 from scanflow._loops.plan import Plan
 from scanflow._loops.step import Leaf, Step
 from scanflow._staging.evaluate import Evaluation, Saved
-from scanflow._staging.graph import Var, ancestry
+from scanflow._staging.graph import Node, Var, ancestry
 from scanflow._staging.guards import group_of
 from scanflow._staging.trees import is_float
 
@@ -22,6 +22,11 @@ _SMALL = 32
 # differentiate that work again. Below it, XLA's fast path for tiny loops matters more.
 _HEAVY_RECURRENCE = 1024
 _LARGEST_CONSTANT = 2**22
+
+
+def _in_short_inner_products(nodes: Iterable[Node]) -> set[Var]:
+    products = (n for n in nodes if n.name == "dot_general" and not n.outputs[0].shape)
+    return {v for n in products for v in n.inputs if len(v.shape) == 1 and v.size <= _SMALL}
 
 
 class Block:
@@ -86,7 +91,16 @@ class Block:
         def apply(row: Any) -> Any:
             return one_step(lambda targets, known={}: self._evaluation(inputs, row, targets, known))
 
-        return jax.vmap(apply, axis_size=self._length)(rows)
+        # XLA multiplies a tall, narrow table by a vector several times faster with time last.
+        # Only data is turned, since that is done once, while tracing.
+        narrow = _in_short_inner_products(ancestry(targets, self._stacked)[0])
+        axes = [
+            int(var in narrow and not jax_internals.is_tracer(x))
+            for var, x in zip(inputs[0], rows[0], strict=True)
+        ]
+        with jax.ensure_compile_time_eval():
+            known = [x.T if axis else x for x, axis in zip(rows[0], axes, strict=True)]
+        return jax.vmap(apply, ((axes, 0),), axis_size=self._length)((known, rows[1]))
 
     def _rows(self, targets: list[Var]) -> tuple[Any, Any]:
         """The stacked values that `targets` can use: their variables, and their arrays."""
