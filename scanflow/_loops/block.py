@@ -92,12 +92,8 @@ class Block:
             return one_step(lambda targets, known={}: self._evaluation(inputs, row, targets, known))
 
         # XLA multiplies a tall, narrow table by a vector several times faster with time last.
-        # Only data is turned, since that is done once, while tracing.
         narrow = _in_short_inner_products(ancestry(targets, self._stacked)[0])
-        axes = [
-            int(var in narrow and not jax_internals.is_tracer(x))
-            for var, x in zip(inputs[0], rows[0], strict=True)
-        ]
+        axes = [int(var in narrow) for var in inputs[0]]
         with jax.ensure_compile_time_eval():
             known = [x.T if axis else x for x, axis in zip(rows[0], axes, strict=True)]
         return jax.vmap(apply, ((axes, 0),), axis_size=self._length)((known, rows[1]))
