@@ -154,7 +154,7 @@ def _apply_at_all_steps(transitions: Any, vectors: Any) -> Any:
     """XLA reduces a short last axis slowly, so a few states are added up one by one."""
     states = vectors.shape[-1]
     if states > _MOST_STATES_WITHOUT_MATMUL:
-        return _apply(transitions, vectors)
+        return _matmul(transitions, vectors)
     return sum(transitions[..., i] * vectors[..., i, None] for i in range(states))
 
 

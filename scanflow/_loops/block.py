@@ -95,8 +95,8 @@ class Block:
         narrow = _in_short_inner_products(ancestry(targets, self._stacked)[0])
         axes = [int(var in narrow) for var in inputs[0]]
         with jax.ensure_compile_time_eval():
-            known = [x.T if axis else x for x, axis in zip(rows[0], axes, strict=True)]
-        return jax.vmap(apply, ((axes, 0),), axis_size=self._length)((known, rows[1]))
+            turned = [x.T if axis else x for x, axis in zip(rows[0], axes, strict=True)]
+        return jax.vmap(apply, ((axes, 0),), axis_size=self._length)((turned, rows[1]))
 
     def _rows(self, targets: list[Var]) -> tuple[Any, Any]:
         """The stacked values that `targets` can use: their variables, and their arrays."""
