@@ -42,6 +42,11 @@ def tuple_register(a, lags, t, y):
     return observe(a * lags[0] + lags[1], y), lags[0]
 
 
+def weighted_register(a, lags, t, y):
+    weights = a / jnp.arange(1, len(lags) + 1)
+    return jnp.concatenate([observe(weights @ lags, y)[:1], lags[:-1]])
+
+
 def counter(a, count, t, y):
     observe(a * count, y)
     return count + 1
@@ -75,6 +80,9 @@ LOOP_FREE = [
     (array_register, LAGS),
     (rolled_register, LAGS),
     (tuple_register, (ZEROS, ZEROS + 1)),
+    (weighted_register, np.arange(4, dtype="float32")),
+    # A square table of lags would hide a swap of its axes from every shape check.
+    (weighted_register, np.arange(T, dtype="float32")),
     (counter, 0),
     (last_positive, ZEROS),
     (total, ZEROS),
