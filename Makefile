@@ -6,7 +6,7 @@ WORKERS ?= 2
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-long bench lint
+.PHONY: demo test test-core test-long bench lint
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-examples
@@ -14,6 +14,9 @@ demo: $(VENV)/installed-examples
 
 test: $(VENV)/installed-test
 	$(PYTEST) -m "not slow and not artifacts"
+
+test-core: $(VENV)/installed-test
+	$(PYTEST) tests/core
 
 test-long: $(VENV)/installed-test
 	$(PYTEST) -m "slow or artifacts"

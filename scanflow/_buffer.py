@@ -12,11 +12,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from scanflow._compat import jax_internals
-from scanflow._regions.masks import as_predicate
-from scanflow._regions.values import flatten
-from scanflow._regions.writes import Writes, write_rows
-from scanflow._staging.trees import fits, type_name, zero_unless, zeros_of
+from scanflow._ir.flat import flatten
+from scanflow._ir.trees import fits, type_name, zero_unless, zeros_of
+from scanflow._tracing.masks import as_predicate
+from scanflow._tracing.writes import Writes, write_rows
+from scanflow._types import Array, Mask, PyTree
 
+MOST_ELEMENTS = 2**30
 BUFFER_HINT = "For a list that grows or shrinks, use sf.Buffer."
 
 
@@ -55,11 +57,17 @@ class Buffer:
             lambda x: zeros_of(x) if isinstance(x, jax.ShapeDtypeStruct) else x, like
         )
         item = flatten(like, "like")
+        size = int(capacity) * max(sum(leaf.size for leaf in item.leaves), 1)
+        if size > MOST_ELEMENTS:
+            raise ValueError(
+                f"sf.Buffer.empty: a buffer holds at most {MOST_ELEMENTS} numbers, all allocated "
+                f"at once, but a `capacity` of {capacity} needs {size}. Give a tighter bound."
+            )
         data = item._replace(leaves=[zeros_of(x, (operator.index(capacity),)) for x in item.leaves])
         return cls.of(data.tree())._with(appended=jnp.int32(0))
 
     @classmethod
-    def of(cls, array: Any) -> "Buffer":
+    def of(cls, array: Array) -> "Buffer":
         """A full buffer whose items are the rows of `array`, or of a pytree of arrays."""
         data = flatten(array, "array")
         lengths = {leaf.shape[:1] for leaf in data.leaves}
@@ -71,7 +79,7 @@ class Buffer:
             )
         return cls(data.tree(), jnp.int32(len(data.leaves[0])), jnp.bool_(False))
 
-    def _with(self, appended: Any) -> "Buffer":
+    def _with(self, appended: Array) -> "Buffer":
         return replace(self, _appended=appended)
 
     @property
@@ -94,14 +102,15 @@ class Buffer:
         """Whether an append has ever found the buffer full."""
         return self._overflowed_before | (self._appended > self.capacity)
 
-    def append(self, item: Any, when: ArrayLike = True) -> "Buffer":
+    def append(self, item: PyTree, when: ArrayLike = True) -> "Buffer":
         """The buffer with `item` at its end, if `when` holds. A full buffer sets `overflowed`."""
         when = self._as_flag(when, "append")
-        index = jnp.where(when, self._appended, self.capacity)
+
         slots = flatten(self.data, "item")
         rows = self._as_rows(item, slots)
         data = [
-            write_rows(x, Writes(index, row)) for x, row in zip(slots.leaves, rows, strict=True)
+            write_rows(x, Writes(self._appended, row, when))
+            for x, row in zip(slots.leaves, rows, strict=True)
         ]
         grown = replace(self, data=slots._replace(leaves=data).tree())
         return grown._with(appended=self._appended + when.astype("int32"))
@@ -126,7 +135,7 @@ class Buffer:
             )
         return [jax.tree.map(operator.itemgetter(i), self.data) for i in range(int(self.length))]
 
-    def _as_flag(self, when: Any, method: str) -> Any:
+    def _as_flag(self, when: ArrayLike, method: str) -> Mask:
         when = as_predicate(when, f"`when` in sf.Buffer.{method}")
         if when.ndim or jnp.ndim(self._appended):
             raise ValueError(
@@ -136,7 +145,7 @@ class Buffer:
             )
         return when
 
-    def _as_rows(self, item: Any, slots: Any) -> list[Any]:
+    def _as_rows(self, item: PyTree, slots: Any) -> list[Array]:
         if jax.tree.structure(item) != slots.layout.structure:
             raise TypeError(
                 f"sf.Buffer.append: the items have the structure {slots.layout.structure}, but got "
@@ -161,7 +170,7 @@ def _is_buffer(node: Any) -> bool:
     return isinstance(node, Buffer)
 
 
-def _grown_like(tree: Any, other: Any) -> Any:
+def _grown_like(tree: Any, other: object) -> Any:
     """`tree` with each buffer, at any depth, at least as large as its counterpart in `other`."""
 
     def grow(buffer: Any, counterpart: Any) -> Any:
@@ -172,7 +181,7 @@ def _grown_like(tree: Any, other: Any) -> Any:
         if missing <= 0:
             return replace(buffer, data=data)
 
-        def pad(x: Any) -> Any:
+        def pad(x: Array) -> Array:
             return jnp.concatenate(
                 [x, jnp.zeros((*x.shape[:axis], missing, *x.shape[axis + 1 :]), x.dtype)], axis
             )

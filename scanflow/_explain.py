@@ -1,6 +1,6 @@
 """A description of a model's loops and branches, and of how inference will run them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from html import escape
@@ -11,10 +11,12 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer import init_to_sample
 
-from scanflow._compat.numpyro_internals import Message, using_stack
+from scanflow._compat.numpyro_internals import Message
 from scanflow._control.report import Report, listening
-from scanflow._discrete.decode import smooth
-from scanflow._sites.publish import live
+from scanflow._marginal.accelerator import AsWritten
+from scanflow._sites.publish import details_of, live
+from scanflow._states import smooth
+from scanflow._tracing.frame import isolated
 
 _COLUMNS = ("site", "kind", "shape", "live")
 
@@ -43,7 +45,7 @@ class Explanation:
         return "\n\n".join(blocks) or "The model has no scanflow loops or branches."
 
     def _repr_html_(self) -> str:
-        def row(cells: Any, tag: str, span: int = 1) -> str:
+        def row(cells: Sequence[str], tag: str, span: int = 1) -> str:
             start = f'<{tag} colspan="{span}" style="text-align: left">'
             return f"<tr>{''.join(f'{start}{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
@@ -62,11 +64,12 @@ def explain(model: Callable, *args: Any, **kwargs: Any) -> Explanation:
     """Describe each loop and branch of `model(*args, **kwargs)`.
 
     It lists the sites with their shapes and live entries, the promotions of the carry, and the path
-    that inference will take. Live counts come from one seeded run, with latents from their priors.
+    that NUTS will take; and for a model from `accelerate`, each site's method or the reason
+    for none. Live counts come from one seeded run, with latents from their priors.
     Print the result, or leave it as the last line of a notebook cell.
     """
     bound = partial(model, *args, **kwargs)
-    with using_stack([]):
+    with isolated(), AsWritten(only_watches=True) as watcher:
         started = handlers.substitute(handlers.seed(bound, 0), substitute_fn=init_to_sample)
         trace = handlers.trace(started).get_trace()
         latents = {n: s for n, s in trace.items() if s["type"] == "sample" and not s["is_observed"]}
@@ -86,7 +89,11 @@ def explain(model: Callable, *args: Any, **kwargs: Any) -> Explanation:
                 refusal = [
                     _Section("The discrete latents cannot be summed out", 0, [str(error)], [])
                 ]
-    return Explanation([_section(report, trace) for report in _outermost_first(reports)] + refusal)
+    sections = [_section(report, trace) for report in _outermost_first(reports)]
+    verdicts = [f"{name}: {verdict}" for name, verdict in watcher.verdicts.items()]
+    if watcher.was_asked:
+        sections.append(_Section("sf.accelerate", 0, verdicts or ["no latent is in a loop"], []))
+    return Explanation(sections + refusal)
 
 
 def _outermost_first(reports: list[Report]) -> list[Report]:
@@ -109,7 +116,9 @@ def _section(report: Report, trace: dict[str, Message]) -> _Section:
 
 def _row(site: Message) -> tuple[str, ...]:
     kind = site["type"]
-    if kind == "sample":
+    if kind == "deterministic":
+        kind = {"whiten": "whitened", "pack": "packed"}.get(details_of(site).method or "", kind)
+    elif kind == "sample":
         kind = "observed" if site["is_observed"] else "latent"
     shapes = ", ".join(str(np.shape(leaf)) for leaf in jax.tree.leaves(site["value"]))
     mask = live(site)

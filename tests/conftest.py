@@ -1,5 +1,8 @@
+import gc
 import json
 import os
+import zlib
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -7,8 +10,24 @@ import numpy as np
 import pytest
 from numpyro import primitives
 
+from scanflow._compat.jax_internals import QUICK_TO_COMPILE
+from scanflow._tuning import tuned
+
 # Most tests compile a program once and run it once, so compile time is what matters.
 jax.config.update("jax_disable_most_optimizations", True)
+if "xla_cpu_use_fusion_emitters" in QUICK_TO_COMPILE:
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+gc.set_threshold(100_000)  # tracing makes millions of small objects
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("slow_after"):
+            seen[item.function] += 1
+            if seen[item.function] > marker.args[0]:
+                item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)
@@ -19,9 +38,78 @@ def handler_stack_is_left_empty():
     assert not left_over
 
 
+@pytest.fixture(autouse=True)
+def no_float32_copies(request, precisions=[]):  # noqa: B006  (the list outlasts a test)
+    """JAX keeps its float32 copy of a NumPy array, and serves it once x64 is turned on."""
+    precisions.append(64 if "float64" in request.fixturenames else 32)
+    if precisions[-2:] == [32, 64]:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def accelerator():
+    """The forms of logarithmic depth, which devices other than the CPU take."""
+    with tuned(favour_depth=True):
+        yield
+
+
+PACKED = {"worth_packing": 0, "packing_cost": 0, "packed_recurrence_cost": 0}
+TUNINGS = {
+    "as released": {},
+    "every fast path": {
+        "first_block": 1,
+        "block_growth": 2,
+        "largest_stored_block": 0,
+        "worth_blocks": 0,
+        "worth_a_branch": 0,
+        "small_array": 0,
+        "heavy_recurrence": 0,
+        "most_states_without_matmul": 0,
+    },
+    "packed": PACKED,
+    "by depth": {"favour_depth": True, "first_block": 1, "most_harmless_nodes": 0},
+    "every limit passed": {
+        "largest_unfrozen": 0,
+        "largest_constant": 0,
+        "longest_register": 1,
+        "hoist_factor": 0,
+        "most_elements_at_once": 0,
+        "most_tree_elements": 0,
+    },
+}
+
+
+@pytest.fixture
+def some_tuning(request):
+    """Thresholds that send short loops down every path. A test's name decides which it gets."""
+    chosen = list(TUNINGS.values())[zlib.crc32(request.node.name.encode()) % len(TUNINGS)]
+    with tuned(**chosen):
+        yield
+
+
+@pytest.fixture(params=TUNINGS)
+def each_tuning(request):
+    with tuned(**TUNINGS[request.param]):
+        yield
+
+
+@pytest.fixture
+def packing():
+    """Every panel that can run as one long loop does."""
+    with tuned(favour_depth=False, **PACKED):
+        yield
+
+
+@pytest.fixture
+def processor():
+    with tuned(favour_depth=False):
         yield
 
 

@@ -11,7 +11,8 @@ from numpyro.contrib import funsor
 from numpyro.infer.util import log_density
 
 import scanflow as sf
-from scanflow._loops import closed_forms
+
+pytestmark = pytest.mark.slow_after(2)
 
 T = 12
 Y = np.random.default_rng(0).normal(size=(T, 3)).astype("float32")
@@ -121,16 +122,6 @@ def assert_exact(update, init):
     expected = jax.jit(in_python(update, init))(0.3)
     for strategy in "auto", "sequential":
         assert_allclose(jax.jit(objective(update, init, strategy))(0.3), expected, rtol=2e-5)
-
-
-@pytest.fixture
-def accelerator(monkeypatch):
-    monkeypatch.setattr(closed_forms, "prefers_depth", lambda: True)
-
-
-@pytest.fixture
-def processor(monkeypatch):
-    monkeypatch.setattr(closed_forms, "prefers_depth", lambda: False)
 
 
 @pytest.mark.parametrize(("update", "init"), LOOP_FREE)

@@ -1,16 +1,24 @@
 """The parts of JAX that carry no promise of stability."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-Aval = jax.core.ShapedArray
-Literal = core.Literal
-Primitive = core.Primitive
+from scanflow._types import Array
+
+Aval: TypeAlias = jax.core.ShapedArray
+Equation: TypeAlias = core.JaxprEqn
+Jaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
+Literal: TypeAlias = core.Literal
+Atom: TypeAlias = core.Var | core.Literal
+Primitive: TypeAlias = core.Primitive
+Trace: TypeAlias = jax.core.Trace
 
 CALL = "jit"
 CUSTOM_DERIVATIVE = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -18,53 +26,227 @@ CUSTOM_DERIVATIVE = frozenset({"custom_jvp_call", "custom_vjp_call"})
 BODY_PARAMETER = {"scan": "jaxpr", "cond": "branches", "remat2": "jaxpr", "checkpoint": "jaxpr"}
 
 
-def current_trace() -> Any:
+# Options for a program that takes longer to compile than to run.
+QUICK_TO_COMPILE: dict[str, object] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # its older code generator is twice as quick
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
+
+
+def current_trace() -> Trace:
     with core.take_current_trace() as trace:
         return trace
 
 
-def under_trace(trace: Any) -> AbstractContextManager:
+def under_trace(trace: Trace) -> AbstractContextManager:
     """Send the operations of a `with` block to `trace`, an ancestor of the current one."""
     return core.set_current_trace(trace)
 
 
-def is_tracer(value: Any) -> bool:
+@contextmanager
+def right_now() -> Iterator[None]:
+    """Run the operations of a `with` block on concrete values, even while tracing."""
+    with jax.core.eval_context(), _off_the_mesh():
+        yield
+
+
+@contextmanager
+def now_if_possible() -> Iterator[None]:
+    """As `right_now`, for the operations that have no tracer among their operands."""
+    with jax.ensure_compile_time_eval(), _off_the_mesh():
+        yield
+
+
+def _off_the_mesh() -> AbstractContextManager:
+    """The mesh of a trace may have no devices to run on."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, and not run."""
+    return is_tracer(_probe_p.bind())
+
+
+def is_tracer(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def belongs_to(value: Any, trace: Any) -> bool:
-    return is_tracer(value) and value._trace is trace
+def is_ref(aval: object) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
 
 
-def bind(eqn: Any, inputs: Sequence[Any], **replaced_params: Any) -> Sequence[Any]:
-    params = eqn.primitive.get_bind_params({**eqn.params, **replaced_params})
+def is_integer(aval: object) -> bool:
+    return isinstance(aval, Aval) and jax.dtypes.issubdtype(aval.dtype, np.integer)
+
+
+def row_type(series: object) -> Aval:
+    whole = jax.typeof(series)
+    sharding = whole.sharding.update(spec=jax.P(*whole.sharding.spec[1:]))
+    return whole.update(shape=whole.shape[1:], sharding=sharding, weak_type=False)
+
+
+def belongs_to(value: object, trace: Trace) -> bool:
+    return isinstance(value, jax.core.Tracer) and value._trace is trace
+
+
+class Origin(NamedTuple):
+    """The operation that `jit` has recorded for a tracer, and which of its results that is."""
+
+    eqn: Equation
+    inputs: Sequence[object]
+    position: int
+
+
+def origin_of(tracer: Any) -> Origin | Array | None:
+    """How a tracer of `jit` came about: by an operation, as a constant, or in no known way."""
+    eqn: Any = getattr(tracer, "parent", None)
+    if hasattr(eqn, "in_tracers") and tracer.val in eqn.outvars:
+        return Origin(eqn, eqn.in_tracers, eqn.outvars.index(tracer.val))
+    return tracer._trace.get_const(tracer) if hasattr(tracer._trace, "get_const") else None
+
+
+def bind(eqn: Equation, inputs: Sequence[object], **replaced_params: object) -> Sequence[Array]:
+    settings: dict[str, Any] = {**eqn.params, **replaced_params}
+    name = BODY_PARAMETER.get(eqn.primitive.name)
+    if name is not None and jax.sharding.get_abstract_mesh().explicit_axes:
+        # `vmap` cannot spread an operand over an explicit mesh if it was traced as a constant.
+        bodies = settings[name]
+        settings[name] = tuple(map(_on_mesh, bodies)) if name == "branches" else _on_mesh(bodies)
+        inputs = list(map(_placed, inputs))
+    params = eqn.primitive.get_bind_params(settings)
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*inputs, **params)
     return result if eqn.primitive.multiple_results else [result]
 
 
-def inner_equations(eqn: Any) -> Iterator[Any]:
+def _placed(value: Any) -> Array:
+    return jax.sharding.reshard(value, jax.P()) if jax.typeof(value).sharding.mesh.empty else value
+
+
+def _on_mesh(body: Jaxpr) -> Jaxpr:
+    everywhere = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    (jaxpr, constants), function = open_jaxpr(body), as_function(body)
+    kinds: list[Any] = [var.aval for var in jaxpr.invars]
+    kinds = [x.update(sharding=everywhere) if x.sharding.mesh.empty else x for x in kinds]
+    return replace_body(body, lambda *xs: list(map(_placed, function(*constants, *xs))), kinds)
+
+
+def source_line(eqn: Equation) -> str | None:
+    """The innermost line outside any library that made an equation."""
+    traceback: Any = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        parts = Path(frame.file_name).parts
+        if (
+            "site-packages" not in parts
+            and Path(__file__).parents[1] not in Path(frame.file_name).parents
+        ):
+            return f"{parts[-1]}:{frame.line_num}"
+    return None
+
+
+def inner_equations(eqn: Equation) -> Iterator[Equation]:
     for jaxpr in core.jaxprs_in_params(eqn.params):
         yield from jaxpr.eqns
 
 
-def open_jaxpr(body: Any) -> tuple[Any, Sequence[Any]]:
+def called_body(eqn: Equation) -> Jaxpr:
+    """The body of a primitive that only calls it, perhaps with derivatives of its own."""
+    return eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
+
+
+class ScanLayout(NamedTuple):
+    constants: int
+    carries: int
+
+
+def scan_layout(eqn: Equation) -> ScanLayout:
+    """Read from the ranks, since versions of JAX name these counts differently."""
+    body, _ = open_jaxpr(eqn.params["jaxpr"])
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carries = unstacked(eqn.outvars, body.outvars)
+    return ScanLayout(unstacked(eqn.invars, body.invars) - carries, carries)
+
+
+def open_jaxpr(body: Any) -> tuple[core.Jaxpr, Sequence[Array]]:
     """The equations and the constants of a jaxpr, closed or not."""
     return getattr(body, "jaxpr", body), getattr(body, "consts", ())
 
 
-def replace_body(body: Any, fn: Callable[..., Any]) -> Any:
-    """A jaxpr of `fn` that can stand where `body` stood."""
-    jaxpr, _ = open_jaxpr(body)
-    closed = jax.make_jaxpr(fn)(*(var.aval for var in jaxpr.invars))
+def replace_body(body: Jaxpr, fn: Callable[..., object], kinds: Sequence[Aval] = ()) -> Jaxpr:
+    """A jaxpr of `fn` that can stand where `body` stood, perhaps with other types of input."""
+    closed = jax.make_jaxpr(fn)(*kinds or (var.aval for var in open_jaxpr(body)[0].invars))
     return closed if isinstance(body, core.ClosedJaxpr) else closed.jaxpr
+
+
+def as_function(body: Jaxpr) -> Callable[..., list[Array]]:
+    """A jaxpr as a function of its constants and then its inputs, which holds neither."""
+    jaxpr, _ = open_jaxpr(body)
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    equations, results = list(jaxpr.eqns), list(jaxpr.outvars)
+
+    def scanflow(*constants: Array) -> list[Array]:
+        env = dict(zip(variables, constants, strict=True))
+
+        def read(atom: Atom) -> Array:
+            return atom.val if isinstance(atom, Literal) else env[atom]
+
+        for eqn in equations:
+            env.update(zip(eqn.outvars, bind(eqn, list(map(read, eqn.invars))), strict=True))
+        return list(map(read, results))
+
+    return scanflow
+
+
+class Incomparable(Exception):
+    """A program holds something that cannot be proved equal to its like in another."""
+
+
+def fingerprint(body: Jaxpr, with_derivatives: bool) -> Hashable:
+    """Equal for two programs only if they compute the same function of their constants."""
+    jaxpr, _ = open_jaxpr(body)
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def of_array(value: object) -> Hashable:
+        if is_tracer(value) or jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.extended):
+            raise Incomparable
+        return jax.typeof(value), np.asarray(value).tobytes()
+
+    def of_atom(atom: Atom) -> Hashable:
+        return of_array(atom.val) if isinstance(atom, Literal) else numbers[atom]
+
+    def of_parameter(value: object) -> Hashable:
+        if isinstance(value, (core.Jaxpr, core.ClosedJaxpr)):
+            return fingerprint(value, with_derivatives), *map(of_array, open_jaxpr(value)[1])
+        if isinstance(value, (tuple, list)):
+            return tuple(map(of_parameter, value))
+        try:
+            hash(value)
+        except TypeError:
+            raise Incomparable from None
+        return type(value), value
+
+    parts: list[Hashable] = [var.aval for var in numbers]
+    for eqn in jaxpr.eqns:
+        params: Any = eqn.params
+        # A custom rule is a closure, which can be neither compared nor safely kept.
+        if eqn.effects or (eqn.primitive.name in CUSTOM_DERIVATIVE and with_derivatives):
+            raise Incomparable
+        if eqn.primitive.name in CUSTOM_DERIVATIVE:
+            params = {"body": called_body(eqn)}
+        settings = tuple((name, of_parameter(value)) for name, value in params.items())
+        parts.append((eqn.primitive, settings, eqn.ctx, *map(of_atom, eqn.invars)))
+        for var in eqn.outvars:
+            numbers[var] = len(parts), eqn.outvars.index(var)  # type: ignore[assignment]
+    return *parts, *map(of_atom, jaxpr.outvars)
 
 
 def define_primitive(
     name: str,
-    impl: Callable[..., Any],
-    batch: Callable[..., Any] | None = None,
-    jvp: Callable[..., Any] | None = None,
+    impl: Callable[..., object],
+    batch: Callable[..., object] | None = None,
+    jvp: Callable[..., object] | None = None,
 ) -> Primitive:
     """A primitive whose result has the type of its first operand."""
     primitive = Primitive(name)
@@ -80,7 +262,7 @@ def define_primitive(
     return primitive
 
 
-def zero_tangent(value: Any) -> Any:
+def zero_tangent(value: Array) -> object:
     return ad.Zero(jax.typeof(value).to_tangent_aval())
 
 
@@ -89,3 +271,9 @@ def define_source(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.def_abstract_eval(lambda *, aval: aval)
     return primitive
+
+
+_probe_p = Primitive("scanflow_probe")
+_probe_p.def_impl(lambda: np.False_)
+_probe_p.def_abstract_eval(lambda: Aval((), np.dtype(bool)))
+mlir.register_lowering(_probe_p, mlir.lower_fun(lambda: np.False_, multiple_results=False))

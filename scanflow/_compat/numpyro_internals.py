@@ -1,19 +1,23 @@
 """The private names and the unwritten conventions of NumPyro that scanflow relies on."""
 
+import importlib
 import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeAlias
 
+import numpyro
 from numpyro import handlers, primitives
-from numpyro.distributions import Distribution, biject_to, constraints
+from numpyro.distributions import Distribution, MaskedDistribution, biject_to, constraints
 from numpyro.infer import util as infer_util
 
-Message = dict[str, Any]
-Handler = Any
+from scanflow._types import Array, Key
+
+Message: TypeAlias = dict[str, Any]
+Handler: TypeAlias = primitives.Messenger
 
 STACK: list[Handler] = primitives._PYRO_STACK
 apply_stack = primitives.apply_stack
@@ -41,35 +45,24 @@ class ReplayedConstraint(constraints.greater_than):
     for one in two constraint classes alone.
     """
 
-    lower_bound: Any = None
-
 
 def is_validation_error(error: ValueError) -> bool:
     return "distribution got invalid" in str(error)
 
 
-def unconstrained_source(handler: Handler) -> tuple[dict, Callable[[Any, Message], Any]] | None:
+def unconstrained_source(handler: Handler) -> tuple[dict, Callable[[Array, Message], Array]] | None:
     """The unconstrained values that a handler holds, and its way of constraining one of them.
 
     The handlers of `potential_energy` and `constrain_fn` would transform a whole series with the
     support of every single step, at quadratic cost.
     """
-    fn: Any = getattr(handler, "substitute_fn", None)
+    fn = getattr(handler, "substitute_fn", None)
     if isinstance(fn, partial) and fn.func is infer_util._unconstrain_reparam:
         return fn.args[0], lambda value, site: fn.func({site["name"]: value}, site)
-    if _is_constrain_fn(fn):
+    if fn is not None and _is_constrain_fn(fn):
         (values,) = inspect.getclosurevars(fn).nonlocals.values()
         return values, lambda value, site: biject_to(site["fn"].support)(value)
     return None
-
-
-def holds_gibbs_state(handler: Handler, stack: Sequence[Handler]) -> bool:
-    """Gibbs kernels pass their latents as observations: one dict, conditioned and substituted."""
-    return (
-        isinstance(handler, handlers.condition)
-        and handler.data is not None
-        and any(isinstance(h, handlers.substitute) and h.data is handler.data for h in stack)
-    )
 
 
 def is_tracing_guide(stack: Sequence[Handler]) -> bool:
@@ -124,35 +117,126 @@ def fresh_funsor_axes() -> Iterator[None]:
         vars(stack).update(saved)
 
 
-def _locals_of_caller(module: str, function: str) -> dict[str, Any] | None:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (module, function):
-            return frame.f_locals
-        frame = frame.f_back
-    return None
+# The functions of NumPyro that tell no handler what they want, and the locals that show it.
+_CALLERS = {
+    ("numpyro.infer.util", "get_importance_trace"): ("model", "guide"),
+    ("numpyro.infer.elbo", "get_importance_trace_enum"): ("model", "guide"),
+    ("numpyro.infer.elbo", "get_nonreparam_deps"): (),
+    ("numpyro.infer.util", "log_likelihood"): (),
+    ("numpyro.contrib.funsor.infer_util", "_enum_log_density"): ("model",),
+    ("numpyro.contrib.funsor.discrete", "_sample_posterior"): (
+        "model",
+        "args",
+        "kwargs",
+        "rng_key",
+        "temperature",
+    ),
+}
+if hasattr(numpyro.infer, "gibbs"):
+    _GIBBS, _GIBBS_VALUES = ("numpyro.infer.gibbs", "_conditioned_model"), "values"
+else:
+    _GIBBS, _GIBBS_VALUES = ("numpyro.infer.hmc_gibbs", "_wrap_model"), "gibbs_values"
+_CALLERS[_GIBBS] = (_GIBBS_VALUES,)
 
 
-def decoding_request() -> tuple[Callable[[], Any], Any] | None:
-    """The model of the `infer_discrete` call in progress, and its key unless it wants the mode.
+@cache
+def check_callers(modules: frozenset[str]) -> None:
+    """Fail loudly, where a changed NumPyro would go unrecognised and get wrong numbers."""
+    for (module, name), variables in _CALLERS.items():
+        if module in modules:
+            code = getattr(getattr(importlib.import_module(module), name, None), "__code__", None)
+            if code is None or not set(variables) <= {*code.co_varnames, *code.co_cellvars}:
+                raise ImportError(
+                    f"scanflow does not support numpyro {numpyro.__version__}, in which "
+                    f"{module}.{name} has changed. Upgrade scanflow, or install numpyro 0.22."
+                )
 
-    No handler is told of them.
+
+class DecodingRequest(NamedTuple):
+    """An `infer_discrete` call in progress."""
+
+    model: Callable[[], object]
+    key: Key | None
+    wants_mode: bool
+
+
+class Callers(NamedTuple):
+    reads_elbo_term: bool
+    # `TraceEnum_ELBO` scales a sum as a whole, and unmasks summed sites; NUTS does neither.
+    is_enum_elbo: bool
+    tracks_provenance: bool
+
+    wants_terms: bool  # of each observation, where other callers only add them up
+    gibbs_states: tuple[Handler, ...]  # `condition` handlers whose data are latents
+    request: DecodingRequest | None
+
+
+def read_callers(stack: Sequence[Handler]) -> Callers:
+    """What Python's call stack says of the run whose handlers are `stack`.
+
+    A caller counts only if one of these handlers is its own, so a run inside another is not misled.
     """
-    found = _locals_of_caller("numpyro.contrib.funsor.discrete", "_sample_posterior")
-    if found is None:
-        return None
-    model = partial(found["model"], *found["args"], **found["kwargs"])
-    return model, found["rng_key"] if found["temperature"] else None
+    check_callers(frozenset(module for module, _ in _CALLERS if module in sys.modules))
+    calls: dict[str, list[dict[str, Any]]] = {}
+    frame = inspect.currentframe() if stack else None
+    while frame is not None:
+        where = (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
+        if where in _CALLERS:
+            calls.setdefault(where[1], []).append(frame.f_locals)
+        frame = frame.f_back
+
+    def is_running(function: str) -> bool:
+        own = [found.get(name) for found in calls.get(function, []) for name in ("model", "guide")]
+        return any(handler is candidate for handler in stack for candidate in own)
+
+    states = [found[_GIBBS_VALUES] for found in calls.get(_GIBBS[1], [])]
+    conditions = (handler for handler in stack if isinstance(handler, handlers.condition))
+    gibbs = tuple(h for h in conditions if any(h.data is state for state in states))
+    request = None
+    if "_sample_posterior" in calls and is_running("_enum_log_density"):
+        found = calls["_sample_posterior"][0]
+        model = partial(found["model"], *found["args"], **found["kwargs"])
+        request = DecodingRequest(model, found["rng_key"], not found["temperature"])
+    reads_elbo_term = is_running("get_importance_trace")
+    return Callers(
+        reads_elbo_term,
+        is_running("get_importance_trace_enum"),
+        reads_elbo_term and "get_nonreparam_deps" in calls,
+        "log_likelihood" in calls,
+        gibbs,
+        request,
+    )
 
 
-def is_in_importance_trace() -> bool:
-    """Whether the caller is one of the ELBOs that read `ELBO_TERM`."""
-    return _locals_of_caller(infer_util.__name__, "get_importance_trace") is not None
+def caller_adds_up() -> bool:
+    """Whether the `log_prob` that asks was called by NumPyro for no more than its sum."""
+    frame = sys._getframe(2)
+    is_density = frame.f_code is infer_util.compute_log_probs.__code__
+    return is_density and frame.f_locals.get("sum_log_prob") is True
 
 
-def is_in_enum_elbo() -> bool:
-    """`TraceEnum_ELBO` scales a sum as a whole, and unmasks summed sites; NUTS does neither."""
-    return _locals_of_caller("numpyro.infer.elbo", "get_importance_trace_enum") is not None
+class PlatesAndLoops(list):
+    """The plates of a site in nested loops. To NumPyro's check of shapes, its loops are plates too.
+
+    That check lets one leading axis go without a plate. To everyone else they must not be: time is
+    not independent, and autoguides and ArviZ look each plate up by name.
+    """
+
+    loop_dims: range
+
+    def __iter__(self) -> Iterator[primitives.CondIndepStackFrame]:
+        is_check = sys._getframe(1).f_code is numpyro.util._validate_model.__code__
+        loops = [primitives.CondIndepStackFrame("", dim, 1) for dim in self.loop_dims if is_check]
+        return iter([*super().__iter__(), *loops])
+
+    def __reduce__(self) -> tuple:
+        return list, (list(self),)
+
+
+def with_loop_axes(plates: Sequence[object], dims: range) -> list:
+    stack = PlatesAndLoops(plates)
+    stack.loop_dims = dims
+    return stack
 
 
 def axis_names(site: str, names: dict[int, str]) -> dict[str, Any]:
@@ -162,11 +246,20 @@ def axis_names(site: str, names: dict[int, str]) -> dict[str, Any]:
     return {"dim_to_name": OrderedDict(names), "name_to_dim": dims}
 
 
-def is_constraining(stack: Sequence[Handler]) -> bool:
-    """Whether the model is being run again for `get_samples()`."""
-    return any(_is_constrain_fn(getattr(handler, "substitute_fn", None)) for handler in stack)
+def constraining_trace(stack: Sequence[Handler]) -> handlers.trace | None:
+    """The trace from which `get_samples()` takes its values, if that is why the model runs."""
+    for outer, inner in zip(stack, stack[1:], strict=False):
+        if isinstance(outer, handlers.trace):
+            if _is_constrain_fn(getattr(inner, "substitute_fn", None)):
+                return outer
+    return None
 
 
-def _is_constrain_fn(fn: Any) -> bool:
-    in_module = inspect.isfunction(fn) and fn.__module__ == infer_util.__name__
-    return in_module and fn.__qualname__.startswith("constrain_fn.")
+def _is_constrain_fn(fn: object) -> bool:
+    if not inspect.isfunction(fn) or fn.__module__ != infer_util.__name__:
+        return False
+    return fn.__qualname__.startswith("constrain_fn.")
+
+
+def mask_of(fn: MaskedDistribution) -> bool | Array:
+    return fn._mask

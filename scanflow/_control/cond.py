@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from scanflow._control.errors import check_function, user_facing
+from scanflow._control.errors import call_user, check_function, user_facing
 from scanflow._control.outputs import Option, check_structures, describe_branching, merge_outputs
 from scanflow._control.report import report
-from scanflow._regions import masks
-from scanflow._regions.enumeration import enum_handler, support_depends_on_sum
-from scanflow._regions.frame import Context, Exit, Frame, in_loop
-from scanflow._regions.region import Closing, deliver, stage_body
-from scanflow._regions.values import Flat, flatten
-from scanflow._regions.writes import Writes, peel_writes, write_rows
+from scanflow._ir.flat import Flat, flatten
+from scanflow._ir.trees import map_leaves
 from scanflow._sites.merge import merge_sites
 from scanflow._sites.record import Site
-from scanflow._sites.supports import Varying
-from scanflow._staging.trees import map_leaves
+from scanflow._sites.supports import Varying, depends_on_sum
+from scanflow._tracing import masks
+from scanflow._tracing.frame import Context, Exit, Frame, in_loop
+from scanflow._tracing.region import Closing, Outcome, Staged, conclude, stage_body
+from scanflow._tracing.writes import Writes, peel_writes, write_rows
+from scanflow._types import Mask
 
 _NO_OPERAND: Any = object()
 
@@ -52,7 +52,7 @@ def cond(
     branches = {"true_fun": true_fun, "false_fun": false_fun}
     _check_branches("sf.cond", branches, operands)
     if isinstance(pred, int):
-        return (true_fun if pred else false_fun)(*_own_copy(operands))
+        return call_user(true_fun if pred else false_fun, *_own_copy(operands))
     pred = masks.as_predicate(pred, "the predicate of sf.cond")
     return _branch("sf.cond", branches, [pred, ~pred], operands)
 
@@ -73,7 +73,7 @@ def switch(index: ArrayLike, branches: Sequence[Callable], *operands: Any) -> An
     _check_branches("sf.switch", labelled, operands)
     last = len(branches) - 1
     if isinstance(index, int):
-        return branches[min(max(index, 0), last)](*_own_copy(operands))
+        return call_user(branches[min(max(index, 0), last)], *_own_copy(operands))
     masks.as_predicate(index, "the index of sf.switch")
     index = jnp.clip(jnp.asarray(index).astype(int), 0, last)
     return _branch("sf.switch", labelled, [index == i for i in range(len(branches))], operands)
@@ -104,17 +104,17 @@ class _Branch(NamedTuple):
 
 
 def _branch(
-    primitive: str, branches: dict[str, Callable], taken: list[Any], operands: tuple
+    primitive: str, branches: dict[str, Callable], taken: list[Mask], operands: tuple
 ) -> Any:
     context = Context(primitive, "branch")
     operands = map_leaves(jnp.asarray, operands, (np.ndarray, np.generic, float))
 
     def trace_branch(frame: Frame) -> _Branch:
-        output = flatten(branches[frame.label](*_own_copy(operands)), "output")
+        output = flatten(call_user(branches[frame.label], *_own_copy(operands)), "output")
         closing = Closing(frame)
-        peeled = [peel_writes(frame, leaf, closing.reach()) for leaf in output.leaves]
+        peeled = [peel_writes(frame, leaf, closing.condition()) for leaf in output.leaves]
         return _Branch(
-            closing.reach().guard(output),
+            closing.condition().guard(output),
             [_Origin(None if frame.owns(array) else array) for array, _ in peeled],
             [writes for _, writes in peeled],
             closing.sites(),
@@ -126,6 +126,17 @@ def _branch(
         for label, mask in zip(branches, taken, strict=True)
     }
     check_structures({label: body.result.output for label, body in staged.items()}, primitive)
+    spent = [body.spent for body in staged.values()]
+    return conclude(context, lambda: _run_branches(context, branches, staged, taken), spent)
+
+
+def _run_branches(
+    context: Context,
+    branches: dict[str, Callable],
+    staged: dict[str, Staged[_Branch]],
+    taken: list[Mask],
+) -> Outcome:
+    primitive = context.primitive
     # An output that is one outside array in every branch needs no selecting, only its writes.
     columns = zip(*(body.result.origins for body in staged.values()), strict=True)
     shared = {
@@ -156,7 +167,7 @@ def _branch(
     output = merge_outputs(options, primitive)
     sites = {label: result.sites for label, result in results.items()}
     exits = [exit for result in results.values() for exit in result.exits]
-    merged = merge_sites(sites, primitive, broadcast=enum_handler() is not None)
+    merged = merge_sites(sites, primitive, broadcast=context.mode.enum is not None)
     if masks.is_enumerated(taken[0]):
         for site in merged:
             if (
@@ -164,7 +175,6 @@ def _branch(
                 and isinstance(site.support, Varying)
                 and not site.support.is_discrete
             ):
-                raise support_depends_on_sum(site.info.name)
+                raise depends_on_sum(site.info.name)
     report(context, branches.values(), merged, lambda: describe_branching(taken))
-    deliver(merged, exits)
-    return output
+    return Outcome(output, merged, exits)

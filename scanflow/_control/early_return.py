@@ -10,12 +10,14 @@ import numpy as np
 from jax.experimental import checkify
 
 from scanflow._compat import jax_internals
-from scanflow._control.errors import user_facing
+from scanflow._control.errors import call_user, user_facing
 from scanflow._control.outputs import Option, describe_branching, merge_outputs
 from scanflow._control.report import report
-from scanflow._regions.frame import Context, Frame, in_loop
-from scanflow._regions.region import Closing, deliver, stage_body
-from scanflow._regions.values import flatten
+from scanflow._ir.flat import flatten
+from scanflow._ir.trees import where
+from scanflow._tracing.frame import Context, Frame, in_loop
+from scanflow._tracing.region import Closing, Outcome, conclude, stage_body
+from scanflow._types import Mask
 
 P = ParamSpec("P")
 
@@ -49,7 +51,7 @@ class Result(NamedTuple):
         return self.value
 
 
-def _check(holds: Any, message: str, *arguments: Any) -> None:
+def _check(holds: Mask, message: str, *arguments: Any) -> None:
     if jax_internals.is_tracer(holds) or not np.all(holds):
         checkify.check(holds, message, *arguments)
 
@@ -76,27 +78,30 @@ def early_return(fn: Callable[P, Any]) -> Callable[P, Result]:
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Result:
         def trace_function(frame: Frame) -> Any:
-            value = flatten(fn(*args, **kwargs), "value")
+            value = flatten(call_user(fn, *args, **kwargs), "value")
             closing = Closing(frame)
             loop_exits = closing.exits(["break", "continue"])
             return (
-                closing.reach().guard(value),
+                closing.condition().guard(value),
                 closing.exits(["return"]),
                 closing.sites(),
                 loop_exits,
             )
 
+        def run_function() -> Outcome[Result]:
+            value, returns, sites, loop_exits = staged.program.run(
+                {}, staged.result, in_loop=in_loop()
+            )
+            options = [Option("the final return", jnp.asarray(True), value)]
+            options += [
+                Option(f"return_if number {i}", r.taken, r.value) for i, r in enumerate(returns, 1)
+            ]
+            code = sum((where(r.taken, r.code, 0) for r in returns), start=jnp.int32(0))
+            report(context, [], sites, lambda: describe_branching([x.taken for x in options]))
+            return Outcome(Result(merge_outputs(options, primitive), code), sites, loop_exits)
+
         context = Context(primitive, "function")
         staged = stage_body(context, trace_function)
-        value, returns, sites, loop_exits = staged.program.run({}, staged.result, in_loop=in_loop())
-        options = [Option("the final return", jnp.asarray(True), value)]
-        options += [
-            Option(f"return_if number {i}", r.taken, r.value) for i, r in enumerate(returns, 1)
-        ]
-        code = sum((jnp.where(r.taken, r.code, 0) for r in returns), start=jnp.int32(0))
-        result = Result(merge_outputs(options, primitive), code)
-        report(context, [], sites, lambda: describe_branching([option.taken for option in options]))
-        deliver(sites, loop_exits)
-        return result
+        return conclude(context, run_function, [staged.spent])
 
     return wrapper

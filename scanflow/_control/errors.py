@@ -2,11 +2,15 @@
 
 import functools
 import inspect
+import itertools
 import traceback
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 
@@ -26,13 +30,30 @@ _HINTS: dict[type, str] = {
 }
 
 
+# The user's rules for promoting dtypes and ranks. Their own functions keep them; scanflow's do not.
+_promotion: ContextVar[tuple[str, str]] = ContextVar("promotion", default=("standard", "allow"))
+
+
+@contextmanager
+def _promoting(dtypes: str, ranks: str) -> Iterator[None]:
+    with jax.numpy_dtype_promotion(dtypes), jax.numpy_rank_promotion(ranks):
+        yield
+
+
+def call_user(fn: Callable[..., R], *args: object, **kwargs: object) -> R:
+    with _promoting(*_promotion.get()):
+        return fn(*args, **kwargs)
+
+
 def user_facing(fn: Callable[P, R]) -> Callable[P, R]:
     """Hide scanflow's frames from an error about the model, unless JAX shows its own."""
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        token = _promotion.set((jax.numpy_dtype_promotion.value, jax.numpy_rank_promotion.value))
         try:
-            return fn(*args, **kwargs)
+            with _promoting("standard", "allow"):
+                return fn(*args, **kwargs)
         except (TypeError, ValueError) as error:
             hint = _HINTS.get(type(error))
             if hint and hint not in getattr(error, "__notes__", ()):
@@ -40,8 +61,17 @@ def user_facing(fn: Callable[P, R]) -> Callable[P, R]:
             if jax.config.jax_traceback_filtering != "off":  # type: ignore[attr-defined]
                 error.__traceback__ = _without_own_frames(error.__traceback__)
             raise
+        finally:
+            _promotion.reset(token)
 
     return wrapper
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called scanflow."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    is_own = (_PACKAGE in Path(frame.f_code.co_filename).parents for frame, _ in frames)
+    warnings.warn(message, stacklevel=1 + sum(1 for _ in itertools.takewhile(bool, is_own)))
 
 
 def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
@@ -52,7 +82,7 @@ def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
     return kept
 
 
-def check_function(primitive: str, name: str, function: Any, count: int, takes: str) -> None:
+def check_function(primitive: str, name: str, function: object, count: int, takes: str) -> None:
     """Raise unless `function` can be called with `count` arguments, which `takes` describes."""
     if not callable(function):
         raise TypeError(

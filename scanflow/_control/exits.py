@@ -4,11 +4,13 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from scanflow._regions.exits import as_code, leave
-from scanflow._regions.masks import as_predicate
-from scanflow._regions.values import flatten
+from scanflow._control.errors import user_facing
+from scanflow._ir.flat import flatten
+from scanflow._tracing.exits import as_code, leave
+from scanflow._tracing.masks import as_predicate
 
 
+@user_facing
 def break_if(pred: ArrayLike, code: ArrayLike = 1) -> None:
     """Leave the nearest enclosing loop where `pred` holds, like `if pred: break`.
 
@@ -25,14 +27,17 @@ def break_if(pred: ArrayLike, code: ArrayLike = 1) -> None:
     )
 
 
+@user_facing
 def continue_if(pred: ArrayLike) -> None:
     """Skip the rest of this step where `pred` holds, like `if pred: continue`.
 
-    Sites before this call count. The carry stays as it was, and the step's output is zero.
+    Sites before this call count. The carry stays as it was, and the step's output is zero. For a
+    step without data, in which the state should still move, use `observe`.
     """
     leave("continue", as_predicate(pred, "the predicate of sf.continue_if"))
 
 
+@user_facing
 def return_if(pred: ArrayLike, value: Any = None, code: ArrayLike = 1) -> None:
     """Leave the nearest `@early_return` function where `pred` holds, like `if pred: return`.
 

@@ -1,28 +1,36 @@
-"""The loop behind `scan`, `while_loop` and `map`."""
+"""The loop behind `scan`, `while_loop` and `map`: trace, rewrite, run, publish."""
 
-from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from scanflow._control.hidden import HiddenChain, decode_for_infer_discrete, pin_decoded_sites
-from scanflow._control.promotion import promotions, stage_promoted
+from scanflow._compat import jax_internals
+from scanflow._control.promotion import promotions
 from scanflow._control.report import report
-from scanflow._control.step import Carried, Outputs, TracedStep, trace_step
-from scanflow._loops.plan import must_follow_exits, plan_loop
-from scanflow._loops.run import run_loop
-from scanflow._loops.step import Leaf, Step
-from scanflow._regions import masks
-from scanflow._regions.frame import Context, Exit
-from scanflow._regions.proxies import tail_needs_key
-from scanflow._regions.region import Staged, deliver
-from scanflow._regions.values import Flat, flatten
-from scanflow._regions.writes import write_rows
-from scanflow._sites.record import stack_site
-from scanflow._staging.graph import Var, ancestry
-from scanflow._staging.guards import group_of
-from scanflow._staging.trees import extend_to, is_float, leaves_of, map_leaves
+from scanflow._control.step import Body, trace_loop
+from scanflow._ir.flat import flatten
+from scanflow._ir.graph import Var
+from scanflow._ir.trees import extend_to, map_leaves, where
+from scanflow._loop import Loop
+from scanflow._marginal import find_chains
+from scanflow._marginal.chain import Chain, Stacks
+from scanflow._packing import Packed, offer, pack
+from scanflow._passes.carry import defer_writes, unfreeze
+from scanflow._passes.constants import solve_constants
+from scanflow._sites.no_value import NoValue, is_valueless
+from scanflow._sites.record import Axis, Site, stack_site
+from scanflow._strategies.plan import Plan, Strategy, plan_loop
+from scanflow._strategies.run import Results, run_loop
+from scanflow._strategies.unbounded import run_until_exit, stacks_nothing
+from scanflow._tracing import masks
+from scanflow._tracing.frame import Context, Exit, Retrace, in_loop
+from scanflow._tracing.region import Outcome, conclude
+from scanflow._tracing.writes import write_rows
+from scanflow._types import Array, Mask, PyTree
 
 
 class Status(NamedTuple):
@@ -39,153 +47,145 @@ class Status(NamedTuple):
     code: jax.Array
 
 
-class Finished(NamedTuple):
-    carry: Any
-    ys: Any
+class Options(NamedTuple):
+    name: str | None = None
+    strategy: Strategy = "auto"
+    wants_active: bool = False  # it is as long as the loop, so it is made only on request
+
+
+class Ended(NamedTuple):
+    carry: PyTree
+    ys: PyTree
     status: Status
-    running: Any  # the elements that never left; None if none could
+    running: Mask | None  # the elements that never left; None if none could
 
 
-def run(
-    context: Context,
-    f: Callable,
-    init: Flat,
-    xs: Flat,
-    until: Callable | None = None,
-    strategy: str = "auto",
-) -> Finished:
-    def stage() -> Staged:
-        return stage_promoted(
-            context, init, lambda frame, carry: trace_step(frame, carry, f, xs, until)
+def run(context: Context, body: Body, options: Options) -> Ended:
+    traced, chains, spent = _trace(context, body)
+    # Outside `jit` every value is concrete, and one program for all the work compiles fastest.
+    is_auto, is_repeated = options.strategy == "auto", jax_internals.is_staging()
+
+    def compute() -> Outcome[Ended]:
+        loop, packed = (
+            pack(context, traced, chains) if is_auto and is_repeated else (traced, Packed.none())
         )
+        loop = defer_writes(_without_chains(context, loop, chains))
+        if is_auto and stacks_nothing(loop) and not in_loop():
+            _report(context, body, traced, [], lambda: ["step by step, until the exit"])
+            return Outcome(_until_exit(context, body, loop, options), [], [])
+        loop = unfreeze(loop) if is_auto else loop
+        loop = solve_constants(loop) if is_auto and is_repeated else loop
 
-    def in_order(series: Any) -> Any:
-        return series[::-1] if context.reverse else series
+        plan = plan_loop(loop, options.strategy)
+        stacks = _stack(context, loop, chains, run_loop(loop, plan), options.name)
+        if is_auto:
+            offer(context, traced, chains, stacks)
 
-    staged = stage()
-    if staged.result.choices and decode_for_infer_discrete(context):
-        staged = stage()
-    pin_decoded_sites(context)
-    traced: TracedStep = staged.result
-    _check_undrawn_tails(staged)
-    length = context.length or 0
+        sites = [packed.applied(site) for site in stacks.sites if site is not None]
+        _report(context, body, traced, sites, lambda: [*_paths(chains, plan), *packed.descriptions])
+        carry = body.init._replace(leaves=[stacks.finals[leaf.old] for leaf in loop.carry]).tree()
+        ended = _ended(context, carry, traced, stacks, options)
+        return Outcome(ended, sites, list(map(_first_return, stacks.returns)))
 
-    # An array that the loop only writes rows to is written once, afterwards.
-    writes = {i: traced.carry[i].writes for i in _write_only_leaves(staged)}
-    records = _records_of_unfrozen(staged) if strategy == "auto" else {}
-    leaves = _engine_leaves(staged, init.layout.paths, writes, records)
-    hidden = HiddenChain(context, staged, leaves) if traced.choices else None
-    leaves, rows = (hidden.leaves, hidden.rows) if hidden else (leaves, [])
-    outputs = leaves_of((traced.outputs, writes, rows), Var)
-    with jax.ensure_compile_time_eval():  # data stays concrete, so work on it alone is done once
-        series = {var: in_order(jnp.asarray(values)) for var, values in staged.series.items()}
-    running = [x for x in leaves if traced.running and x.old is traced.running.old is not x.new]
-    step = Step(staged.program, length, leaves, series, outputs, *running)
-    plan = plan_loop(step, strategy)
-    results = run_loop(step, plan)
+    return conclude(context, compute, [spent])
 
-    def over_time(var: Var) -> Any:
-        return in_order(results.series(var))
 
-    done: Outputs = map_leaves(over_time, traced.outputs._replace(sites=[]), Var)
-    sites = [
-        stack_site(site, length, over_time, results.fixed.get) for site in traced.outputs.sites
-    ]
-    done, finals = done._replace(sites=sites), results.carry
-    if hidden:
-        done, finals = hidden.finish(done, finals, series | {v: results.series(v) for v in rows})
-    carry = [finals[records.get(leaf.old, leaf).old] for leaf in traced.carry]
-    for i, written in map_leaves(over_time, writes, Var).items():
-        carry[i] = write_rows(carry[i], written)
-    changes = promotions(init, [leaf.old for leaf in traced.carry])
-    report(
-        context, [f], sites, lambda: hidden.describe(plan) if hidden else plan.describe(), changes
+def _trace(context: Context, body: Body) -> tuple[Loop, list[Chain], NoValue | None]:
+    # Each pass but the last disproves an assumption about the step, and those are finite.
+    while True:
+        loop, spent = trace_loop(context, body)
+        with suppress(Retrace):
+            return loop, find_chains(context, loop), spent
+
+
+def _without_chains(context: Context, loop: Loop, chains: Sequence[Chain]) -> Loop:
+    """The rest of the loop, with its series in the order of the steps."""
+    loop = loop.reversed() if context.reverse else loop
+    for chain in chains:
+        loop = chain.detach(loop)
+    return loop
+
+
+def _paths(chains: Sequence[Chain], plan: Plan) -> list[str]:
+    paths = [text for chain in chains if (text := chain.describe())]
+    return [*paths, f"otherwise {plan.describe()}" if paths else plan.describe()]
+
+
+def _report(
+    context: Context, body: Body, traced: Loop, sites: list[Site], paths: Callable[[], list[str]]
+) -> None:
+    changes = promotions(body.init, [leaf.old for leaf in traced.carry])
+    report(context, [body.step], sites, lambda: "; ".join(paths()), changes)
+
+
+def _ended(
+    context: Context, carry: PyTree, traced: Loop, stacks: Stacks, options: Options
+) -> Ended:
+    steps, code = (x.sum(0, dtype="int32") for x in (stacks.active, stacks.code))
+    ended = Ended(
+        carry,
+        stacks.ys.tree(),
+        Status(stacks.active if options.wants_active else steps, steps, code),
+        None if traced.running is None else stacks.finals[traced.running],
     )
-    deliver(done.sites, map(_first_return, done.returns))
-    status = Status(done.active, done.active.sum(0, dtype="int32"), done.code.sum(0, dtype="int32"))
-    still_running = None if traced.running is None else finals[traced.running.old]
-    return Finished(init._replace(leaves=carry).tree(), done.ys.tree(), status, still_running)
+    return _keeping_provenance(context, ended, stacks)
 
 
-def _engine_leaves(
-    staged: Staged, paths: list[str], deferred: Container[int], records: dict[Var, Carried]
-) -> list[Leaf]:
-    """The user's carry, and then the step's other inputs, of which only the exit's change."""
-    traced: TracedStep = staged.result
-    freezes = traced.running is not None and not traced.skips
-    names = {leaf.old: path for leaf, path in zip(traced.carry, paths, strict=True)}
-    changing = [leaf for i, leaf in enumerate(traced.carry) if i not in deferred]
-    if traced.running is not None:
-        changing.append(traced.running)
-    if (
-        traced.entered is not None
-        and must_follow_exits(staged.program.graph)
-        and not traced.choices
-    ):
-        changing.append(traced.entered)
-    news = {leaf.old: leaf.unfrozen if leaf.old in records else leaf.new for leaf in changing}
-    news |= {record.old: record.new for record in records.values()}
-    names |= {record.old: names[old] for old, record in records.items()}
-    return [
-        Leaf(
-            names.get(old, "the exit"),
-            old,
-            news.get(old, old),
-            init,
-            freezes and old in names.keys() - records,
-        )
-        for old, init in staged.inputs.items()
+def _until_exit(context: Context, body: Body, loop: Loop, options: Options) -> Ended:
+    running = next(leaf for leaf in loop.leaves if leaf.old is loop.running)
+    (*carry, still_running), steps, code = run_until_exit(
+        replace(loop, carry=(*loop.carry, running))
+    )
+    active = steps
+    if options.wants_active:
+        count = jnp.arange(loop.length)[:: -1 if context.reverse else 1]
+        active = extend_to(count, steps.ndim + 1) < steps
+    status = Status(active, steps, code)
+    return Ended(
+        body.init._replace(leaves=carry).tree(), loop.outputs.ys.tree(), status, still_running
+    )
+
+
+def _stack(
+    context: Context, loop: Loop, chains: Sequence[Chain], results: Results, name: str | None
+) -> Stacks:
+    """The results in the order of `xs`, with the chains put back."""
+    axis = Axis(name, context.kind == "map")
+
+    def over_time(var: Var) -> Array:
+        return results.series(var)[::-1] if context.reverse else results.series(var)
+
+    ys, active, code, _, returns, writes = map_leaves(
+        over_time, loop.outputs._replace(sites=[]), Var
+    )
+    finals = dict(results.carry)
+    for i, written in writes.items():
+        finals[loop.carry[i].old] = write_rows(finals[loop.carry[i].old], written)
+    sites = [
+        stack_site(site, axis, loop.length, over_time, results.fixed.get)
+        for site in loop.outputs.sites
     ]
+    stacks = Stacks(ys, active, code, list(sites), returns, dict(finals))
+    for chain in reversed(chains):
+        stacks = chain.finish(results, stacks)
+    return stacks
 
 
-def _records_of_unfrozen(staged: Staged) -> dict[Var, Carried]:
-    """The leaves that need not freeze at a scalar exit, each with the record of its last value.
-
-    No live step can tell, and a harmless update makes no trouble in a dead one. Without the
-    freezing, a counter or a shift register that decides the exit needs no loop.
-    """
-    traced: TracedStep = staged.result
-    if must_follow_exits(staged.program.graph):
-        return {}
-    records = {}
-    for leaf in traced.carry:
-        if leaf.record is not None and not group_of(leaf.unfrozen.node):
-            others = [other.new for other in traced.carry if other is not leaf]
-            if leaf.old in ancestry(leaves_of((others, traced.outputs, traced.running), Var))[1]:
-                records[leaf.old] = leaf.record
-    return records
-
-
-def _write_only_leaves(staged: Staged) -> list[int]:
-    traced: TracedStep = staged.result
-    effects = [var for node in staged.program.effects for var in node.inputs]
-    candidates = [i for i, leaf in enumerate(traced.carry) if leaf.writes is not None]
-    others = [leaf.writes or leaf.new for leaf in traced.carry]
-    read = set(ancestry([*effects, *leaves_of((others, traced.outputs, traced.running), Var)])[1])
-    return [i for i in candidates if traced.carry[i].old not in read]
-
-
-def _check_undrawn_tails(staged: Staged) -> None:
-    traced: TracedStep = staged.result
-    for name, tail in traced.undrawn:
-        sites = [site for site in traced.outputs.sites if site.info.name != name]
-        # In a float output the tail shows as NaN; anywhere else it would pass unnoticed.
-        visible = [] if is_float(tail) else [traced.outputs.ys, [site.value for site in sites]]
-        readers = (
-            [leaf.new for leaf in traced.carry],
-            traced.running,
-            [site.log_prob for site in sites],
-            visible,
-        )
-        if tail in ancestry(leaves_of(readers, Var))[1]:
-            raise tail_needs_key(name)
+def _keeping_provenance(context: Context, ended: Ended, stacks: Stacks) -> Ended:
+    """`TraceEnum_ELBO` groups sites by what they read in a plain run. The last state is one
+    variable for all of a loop's discrete sites, so whoever reads the carry must read them all."""
+    if not context.mode.callers.tracks_provenance or is_valueless(ended):
+        return ended
+    values = [x.value.sum() for x in stacks.sites if x is not None and x.info.choices is not None]
+    carry = map_leaves(lambda x: where(sum(values) == 0, x, x), ended.carry)
+    return ended._replace(carry=carry) if values else ended
 
 
 def _first_return(exit: Exit) -> Exit:
     """A return that each element takes at one step at most, without its time axis."""
     when = jnp.argmax(exit.taken, 0) if len(exit.taken) else None
 
-    def at_that_step(series: Any) -> Any:
+    def at_that_step(series: Array) -> Array:
         if when is None:
             return jnp.zeros(series.shape[1:], series.dtype)
         if when.size == 1:
@@ -199,7 +199,7 @@ def _first_return(exit: Exit) -> Exit:
         series = extend_to(series, index.ndim)
         return jnp.take_along_axis(series, extend_to(index, series.ndim), 0)[0]
 
-    codes = jnp.where(exit.taken, extend_to(exit.code, exit.taken.ndim), 0)
+    codes = where(exit.taken, extend_to(exit.code, exit.taken.ndim), 0)
     value = map_leaves(at_that_step, exit.value)
     if value is not None:
         value = flatten(value.tree(), "value")

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import jax
 
 from scanflow._buffer import BUFFER_HINT, refuse_elementwise, with_common_capacity
-from scanflow._regions import masks
-from scanflow._regions.values import Flat, cast, common_type, describe
+from scanflow._compat.jax_internals import Aval
+from scanflow._ir.flat import Flat, cast, common_type, describe
+from scanflow._ir.trees import type_name, zeros_of
 from scanflow._sites.layers import first_where
-from scanflow._staging.trees import type_name, zeros_of
+from scanflow._tracing import masks
+from scanflow._types import Array, Mask
 
 
 class Option(NamedTuple):
@@ -18,7 +20,7 @@ class Option(NamedTuple):
     value: Flat | None  # None stands for zeros
 
 
-def describe_branching(taken: list[Any]) -> str:
+def describe_branching(taken: list[Mask]) -> str:
     if any(mask.size > 1 for mask in taken):
         return "element-wise: every way is evaluated, and each element takes its own"
     return "only the way taken counts; the others are skipped wherever that saves time"
@@ -58,7 +60,7 @@ def merge_outputs(options: list[Option], primitive: str) -> Any:
         }
         target = _common_type(types, path, primitive)
         leaves = dict(zip(values, column, strict=True))
-        chosen = [leaves.get(option.label) for option in options]
+        chosen: list = [leaves.get(option.label) for option in options]
         if all(leaf is chosen[0] for leaf in chosen):
             merged.append(chosen[0])
         else:
@@ -67,7 +69,7 @@ def merge_outputs(options: list[Option], primitive: str) -> Any:
     return jax.tree.unflatten(first.layout.structure, merged)
 
 
-def _common_type(types: dict[str, Any], path: str, primitive: str) -> Any:
+def _common_type(types: dict[str, Any], path: str, primitive: str) -> Aval:
     target = reduce(lambda a, b: a and common_type(a, b), types.values())
     if target is None:
         listing = " and ".join(f"{type_name(kind)} in {label}" for label, kind in types.items())
@@ -78,9 +80,9 @@ def _common_type(types: dict[str, Any], path: str, primitive: str) -> Any:
     return target
 
 
-def _select(taken: list[Any], values: list[Any], path: str, primitive: str) -> Any:
+def _select(taken: list[Mask], values: list[Array], path: str, primitive: str) -> Array:
     shape = values[0].shape
-    aligned = [masks.for_leaf(mask, shape) for mask in taken]
+    aligned: list = [masks.for_leaf(mask, shape) for mask in taken]
     if not shape:  # a scalar is the same for every element
         aligned = taken
     elif any(mask is None for mask in aligned):

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from scanflow._buffer import BUFFER_HINT
-from scanflow._regions.frame import Context, Frame
-from scanflow._regions.region import Staged, stage_body
-from scanflow._regions.values import Flat, cast, common_type, describe
-from scanflow._staging.trees import type_name
+from scanflow._compat.jax_internals import Aval, is_tracer
+from scanflow._ir.flat import Flat, cast, common_type, describe
+from scanflow._ir.trees import is_explicitly_sharded, type_name
+from scanflow._tracing.frame import Context, Frame
+from scanflow._tracing.region import Staged, stage_body
+from scanflow._types import Array, Tensor
 
 
 class _Widened(Exception):
@@ -19,6 +22,42 @@ class _Widened(Exception):
         self.types, self.site_shapes = types, site_shapes
 
 
+class Filled(Exception):
+    """Abandons a trace of the step, which put arrays where its carry had None."""
+
+    def __init__(self, zeros: object, skips: bool) -> None:
+        self.zeros, self.skips = zeros, skips
+
+
+def _is_none(node: object) -> bool:
+    return node is None
+
+
+def fill_in(tree: object, other: object) -> object:
+    """`tree`, with the parts of `other` in the places where it has None."""
+    return jax.tree.map(lambda x, y: y if x is None else x, tree, other, is_leaf=_is_none)
+
+
+def cut_back(tree: object, like: object) -> object:
+    """`tree`, with None in the places where `like` has it."""
+    return jax.tree.map(lambda x, y: None if x is None else y, like, tree, is_leaf=_is_none)
+
+
+def _fills_in(before: Flat, after: Flat) -> bool:
+    try:
+        filled = fill_in(before.tree(), after.tree())
+    except ValueError:
+        return False
+    return jax.tree.structure(filled) == after.layout.structure
+
+
+def _cast_initial(value: Array, to: Aval) -> Tensor:
+    """A concrete `init` stays concrete, which lets a hidden chain recognise it as a state."""
+    if is_tracer(value) or is_explicitly_sharded(to) or type_name(value) == type_name(to):
+        return cast(value, to)
+    return np.broadcast_to(np.asarray(value).astype(to.dtype), to.shape)
+
+
 class Carry(NamedTuple):
     """The carry that one trace of a step starts from."""
 
@@ -26,25 +65,26 @@ class Carry(NamedTuple):
     types: list[Any]
 
     def inputs(self, frame: Frame) -> Flat:
-        # A concrete `init` stays concrete, which lets a hidden chain recognise it as a state.
-        with frame.context.outside(), jax.ensure_compile_time_eval():
-            values = list(map(cast, self.init.leaves, self.types))
+        with frame.context.outside():
+            values = list(map(_cast_initial, self.init.leaves, self.types))
         return self.init._replace(leaves=list(map(frame.new_input, self.types, values)))
 
-    def check_structure(self, new: Flat, primitive: str) -> None:
-        before, after = self.init.layout, new.layout
+    def check_structure(self, new: Flat, frame: Frame) -> None:
+        before, after, primitive = self.init.layout, new.layout, frame.context.primitive
         if before.structure != after.structure:
+            if frame.context.kind == "loop" and _fills_in(self.init, new):
+                zeros = new._replace(leaves=[np.zeros(x.shape, x.dtype) for x in after.types])
+                raise Filled(zeros.tree(), frame.unskipped is not None)
             differing = sorted(set(before.paths) ^ set(after.paths)) or ["carry"]
             raise TypeError(
                 f"{primitive}: the new carry must have the structure of `init`, but it changes at "
                 f"{', '.join(differing)}, from {describe(before.structure)} to "
-                f"{describe(after.structure)}. Return the same containers, and start from zeros "
-                f"in place of None. {BUFFER_HINT}"
+                f"{describe(after.structure)}. Return the same containers. {BUFFER_HINT}"
             )
 
-    def conform(self, leaves: list[Any], types: list[Any], frame: Frame) -> list[Any]:
+    def conform(self, leaves: list[Array], types: list[Any], frame: Frame) -> list[Array]:
         """A step's new carry as these types. If they cannot hold it, the step is traced anew."""
-        wider = list(map(common_type, self.types, types))
+        wider: list = list(map(common_type, self.types, types))
         for path, old, new, both in zip(
             self.init.layout.paths, self.types, types, wider, strict=True
         ):
@@ -54,7 +94,10 @@ class Carry(NamedTuple):
                     f"but the step takes {type_name(old)} to {type_name(new)}. Start it at its "
                     f"final shape. {BUFFER_HINT}"
                 )
-        if list(map(type_name, wider)) != list(map(type_name, self.types)):
+        before, after = (
+            [(type_name(x), is_explicitly_sharded(x)) for x in own] for own in (self.types, wider)
+        )
+        if before != after:
             raise _Widened(wider, frame.site_shapes)
         return list(map(cast, leaves, self.types))
 

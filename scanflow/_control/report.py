@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from scanflow._regions.frame import FRAMES, Context
 from scanflow._sites.record import Site
+from scanflow._tracing.frame import FRAMES, Context
+
+# The loop of one step in which decoders run a model. It is none of the user's.
+WHOLE_MODEL = "the model"
 
 
 class Report(NamedTuple):
@@ -37,12 +40,13 @@ def report(
     path: Callable[[], str],
     promotions: Iterable[str] = (),
 ) -> None:
-    if _listeners:
+    if _listeners and context.primitive != WHOLE_MODEL:
         names = ", ".join(map(_label, functions))
         title = f"{context.primitive} of {names}" if names else context.primitive
         site_names = tuple(site.info.name for site in sites)
+        depth = sum(frame.context.primitive != WHOLE_MODEL for frame in FRAMES)
         facts = context.length, site_names, path(), tuple(promotions)
-        _listeners[-1].append(Report(title, len(FRAMES), *facts))
+        _listeners[-1].append(Report(title, depth, *facts))
 
 
 def _label(function: Callable) -> str:

@@ -2,32 +2,43 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 
 from scanflow._compat import jax_internals
 from scanflow._control import loop
-from scanflow._control.errors import check_function, user_facing
-from scanflow._control.loop import Status
-from scanflow._regions.exits import leave
-from scanflow._regions.frame import FRAMES, Context
-from scanflow._regions.masks import as_predicate
-from scanflow._regions.values import Flat, flatten
+from scanflow._control.cond import switch
+from scanflow._control.decoding import with_decoded_paths
+from scanflow._control.errors import check_function, user_facing, warn
+from scanflow._control.loop import Ended, Options, Status
+from scanflow._control.promotion import Carry, Filled, cut_back, fill_in
+from scanflow._control.step import Body
+from scanflow._ir.flat import Flat, flatten
+from scanflow._ir.trees import is_explicitly_sharded, where
 from scanflow._sites.no_value import is_valueless
+from scanflow._tracing.exits import leave
+from scanflow._tracing.frame import FRAMES, Context
+from scanflow._tracing.masks import as_predicate
+from scanflow._types import Array, Mask, PyTree
 
 TRUNCATED = -1
 """The `Status.code` of a `while_loop` that reached `max_steps` with its condition still true."""
+
+# Steps are counted in 32 bits.
+MOST_STEPS = 2**30
+_MOST_FIRST_STEPS = 8
 
 
 @user_facing
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
+    init: Array,
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
@@ -80,7 +91,8 @@ def scan(
         )
     flat_xs = flatten(xs, "xs")
     context = Context("sf.scan", "loop", _length("sf.scan", flat_xs, length), bool(reverse))
-    carry, ys, status, _ = loop.run(context, f, flatten(init, "carry"), flat_xs, until, strategy)
+    options = Options(_as_name("sf.scan", name), strategy, with_status or name is not None)
+    carry, ys, status, _ = _run(context, Body(f, flatten(init, "carry"), flat_xs, until), options)
     _record(status, name)
     return (carry, ys, status) if with_status else (carry, ys)
 
@@ -89,7 +101,7 @@ def scan(
 def while_loop(
     cond_fun: Callable[[Any], Any],
     body_fun: Callable[[Any], Any],
-    init: Any,
+    init: Array,
     *,
     max_steps: int,
     name: str | None = None,
@@ -115,39 +127,42 @@ def while_loop(
     check_function("sf.while_loop", "`body_fun`", body_fun, 1, "the carry")
     condition_draws = False
 
-    def goes_on(carry: Any) -> Any:
+    def goes_on(carry: Any) -> Mask:
         return as_predicate(cond_fun(carry), "the result of `cond_fun`")
 
     @functools.wraps(body_fun, updated=())
     def step(carry: Any, _: None) -> tuple[Any, None]:
         nonlocal condition_draws
-        leave("break", ~goes_on(carry))
+        user_facing(leave)("break", ~goes_on(carry))
         condition_draws = bool(FRAMES[-1].sites or FRAMES[-1].keys_drawn)
         return body_fun(carry), None
 
     context = Context("sf.while_loop", "loop", _as_length("sf.while_loop", "max_steps", max_steps))
-    carry, _, status, running = loop.run(context, step, flatten(init, "carry"), flatten(None, "xs"))
+    options = Options(_as_name("sf.while_loop", name), "auto", with_status or name is not None)
+    body = Body(step, flatten(init, "carry"), flatten(None, "xs"))
+    carry, _, status, running = _run(context, body, options)
+    assert running is not None  # the condition is an exit
     if is_valueless((status, running)):
         status = status._replace(code=status.steps)
     else:
         # A condition with sites cannot be asked once more: they have no room for another step.
         truncated = running if condition_draws else running & goes_on(carry)
-        status = status._replace(code=jnp.where(truncated, TRUNCATED, status.code))
+        status = status._replace(code=where(truncated, TRUNCATED, status.code))
         if not jax_internals.is_tracer(truncated) and np.any(truncated):
-            warnings.warn(
+            warn(
                 f"sf.while_loop was truncated: it reached max_steps={max_steps} with its condition "
-                "still true. Raise `max_steps`, or check `status.code` for sf.TRUNCATED.",
-                stacklevel=2,
+                "still true. Raise `max_steps`, or check `status.code` for sf.TRUNCATED."
             )
     _record(status, name)
     return (carry, status) if with_status else carry
 
 
 @user_facing
-def map(f: Callable[[Any], Any], xs: Any) -> Any:
+def map(f: Callable[[Any], Any], xs: PyTree, *, name: str | None = None) -> Any:
     """`[f(x) for x in xs]`, stacked and evaluated all at once. Sites gain a leading axis.
 
-    Write `f` for one subject, with scalar exits and branches, in place of broadcasting.
+    Write `f` for one subject, with scalar exits and branches, in place of broadcasting. `name`
+    is what `Posterior.to_arviz` calls the new axis.
 
     >>> import jax.numpy as jnp, scanflow as sf
     >>> def doublings(x):
@@ -162,7 +177,68 @@ def map(f: Callable[[Any], Any], xs: Any) -> Any:
     flat_xs = flatten(xs, "xs")
     context = Context("sf.map", "map", _length("sf.map", flat_xs, None))
     step = functools.wraps(f, updated=())(lambda _, x: (None, f(x)))
-    return loop.run(context, step, flatten(None, "carry"), flat_xs).ys
+    body = Body(step, flatten(None, "carry"), flat_xs)
+    # `vmap` over an explicit axis needs the step to be traced under its mesh.
+    sharded = next(filter(is_explicitly_sharded, flat_xs.layout.types), None)
+    with jax.sharding.use_abstract_mesh(sharded.sharding.mesh) if sharded else nullcontext():
+        return _run(context, body, Options(_as_name("sf.map", name))).ys
+
+
+def _run(context: Context, body: Body, options: Options) -> Ended:
+    """Run a loop, whose first steps may fill in parts of the carry that start as None."""
+    carries = [body.init.tree()]
+    current = body
+    for _ in range(_MOST_FIRST_STEPS):
+        try:
+            ended = with_decoded_paths(
+                context, functools.partial(loop.run, context, current, options)
+            )
+        except Filled as filled:
+            carries.append(filled.zeros)
+            current = _with_first_steps(body, carries, filled.skips)
+            continue
+        if current is body:
+            return ended
+        carry = ended.carry[1] if context.length else carries[0]  # type: ignore[index]
+        return ended._replace(carry=carry)
+    raise TypeError(
+        f"{context.primitive}: the carry must settle on one structure, but the step keeps filling "
+        "in parts that are None. Start them from zeros."
+    )
+
+
+def _with_first_steps(body: Body, carries: list[PyTree], skips: bool) -> Body:
+    """`body`, with a branch of its own for each of the structures that the carry goes through."""
+    *early, last = carries
+
+    def at_stage(like: PyTree) -> Callable:
+        @functools.wraps(body.step, updated=())
+        def branch(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+            new, y = body.step(cut_back(carry, like), x)
+            if like is last:
+                Carry(flatten(carry, "carry"), []).check_structure(
+                    flatten(new, "carry"), FRAMES[-2]
+                )
+            return fill_in(new, carry), y
+
+        return branch
+
+    @functools.wraps(body.step, updated=())
+    def step(carry: tuple, x: PyTree) -> tuple[PyTree, PyTree]:
+        # Only whole steps fill anything in, so with skips they have to be counted.
+        stage = carry[0] if skips else FRAMES[-1].count
+        new, y = switch(stage, [at_stage(like) for like in carries], carry[1], x)
+        return (jnp.minimum(stage + 1, len(early)) if skips else None, new), y
+
+    init = flatten((0 if skips else None, fill_in(early[0], last)), "carry")
+    until = body.until and (lambda carry: body.until(carry[1]))  # type: ignore[misc]
+    return Body(step, init, body.xs, until)
+
+
+def _as_name(primitive: str, name: object) -> str | None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"{primitive}: `name` must be a string, but got {name!r}.")
+    return name
 
 
 def _record(status: Status, name: str | None) -> None:
@@ -183,10 +259,15 @@ def _as_length(primitive: str, name: str, value: Any) -> int:
             f"integer known while tracing, but got {value!r}. Give an upper bound, and leave early "
             "with sf.break_if."
         )
+    if length > MOST_STEPS:
+        raise ValueError(
+            f"{primitive}: `{name}` can be at most {MOST_STEPS}, but got {length}. Give a tighter "
+            "bound."
+        )
     return length
 
 
-def _length(primitive: str, xs: Flat, length: Any) -> int:
+def _length(primitive: str, xs: Flat, length: object) -> int:
     sizes = {} if length is None else {"`length`": _as_length(primitive, "length", length)}
     for path, leaf in zip(xs.layout.paths, xs.leaves, strict=True):
         if leaf.ndim == 0:

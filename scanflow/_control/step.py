@@ -1,6 +1,8 @@
-"""Tracing the user's step into one without exits, whose carry is frozen where they are taken."""
+"""Tracing the user's step into a `Loop`: a graph without exits, whose carry they freeze."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -9,153 +11,197 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanflow._buffer import refuse_elementwise
-from scanflow._compat.numpyro_internals import is_in_enum_elbo
-from scanflow._control.promotion import Carry
-from scanflow._discrete.factors import Reducer
-from scanflow._regions import masks
-from scanflow._regions.enumeration import enum_handler
-from scanflow._regions.frame import Choice, Exit, Frame, both
-from scanflow._regions.region import Closing, zero_if_dead
-from scanflow._regions.values import Flat, describe, flatten
-from scanflow._regions.writes import Writes, peel_writes
-from scanflow._sites.publish import with_dead_entries
-from scanflow._sites.record import Site
-from scanflow._staging.guards import Reach
-from scanflow._staging.trees import map_leaves
+from scanflow._control import hazards
+from scanflow._control.errors import call_user
+from scanflow._control.promotion import Carry, stage_promoted
+from scanflow._ir.flat import Flat, cast, common_type, describe, flatten
+from scanflow._ir.graph import Var, ancestry
+from scanflow._ir.trees import (
+    is_explicitly_sharded,
+    is_float,
+    leaves_of,
+    map_leaves,
+    shape_of,
+    where,
+)
+from scanflow._loop import Leaf, Loop, Outputs
+from scanflow._marginal.discrete.starts import enumerated_start
+from scanflow._marginal.terms import prepare_sites
+from scanflow._predication.gates import any_live
+from scanflow._predication.guards import PathCondition
+from scanflow._sites.no_value import NoValue
+from scanflow._tracing import masks
+from scanflow._tracing.frame import Context, Frame, both
+from scanflow._tracing.proxies import tail_needs_key
+from scanflow._tracing.region import Closing, zero_if_dead
+from scanflow._tracing.writes import peel_writes
+from scanflow._tuning import tuning
+from scanflow._types import Array, Mask, PyTree, Traced
 
-# A leaf that runs on past an exit is stored for every step, so only a small one may.
-_LARGEST_UNFROZEN = 256
-
-
-class Carried(NamedTuple):
-    """A value that one step hands to the next."""
-
-    old: Any
-    new: Any
-    writes: Writes | None = None  # if these alone make `new` from `old`
-    unfrozen: Any = None  # `new` as if no element had left, where that can be of use
-    record: "Carried | None" = None  # a second leaf, to hold the value at the exit
-
-
-class Outputs(NamedTuple):
-    """What a loop stacks over time."""
-
-    ys: Flat
-    active: Any
-    code: Any
-    sites: list[Site]
-    returns: list[Exit]
+Step = Callable[[Any, Any], tuple[Any, Any]]
+Until = Callable[[Any], object]
 
 
-class TracedStep(NamedTuple):
-    carry: list[Carried]
-    outputs: Outputs
-    running: Carried | None  # the elements that have not left, if any can
-    entered: Carried | None  # whether there are any
-    skips: bool
-    choices: dict[str, Choice]
-    log_densities: list[Any]  # of each site, if any are summed out
-    undrawn: list[tuple[str, Any]]
+class Body(NamedTuple):
+    """A loop as the user wrote it."""
+
+    step: Step
+    init: Flat
+    xs: Flat
+    until: Until | None = None
 
 
-def trace_step(
-    frame: Frame, carry: Carry, f: Callable, xs: Flat, until: Callable | None
-) -> TracedStep:
+def trace_loop(context: Context, body: Body) -> tuple[Loop, NoValue | None]:
+    """The loop, and the value after which the model may hold no more sites, if there is one."""
+    init, start = enumerated_start(context, body.init)
+    staged = stage_promoted(context, init, lambda frame, carry: _trace_step(frame, carry, body))
+    fields, bookkeeping, undrawn, draws_and_skips = staged.result
+    loop = Loop(
+        context.length or 0,
+        staged.program,
+        leaves=(),
+        init=staged.inputs,
+        series=staged.series,
+        **fields,
+    )
+    leaves = [leaf for leaf in loop.carry if leaf.new is not leaf.old] + bookkeeping[:1]
+    if loop.must_follow_exits and not loop.cuts:
+        leaves += bookkeeping[1:]
+    _check_undrawn_tails(loop, undrawn)
+    hazards.warn_of_dropped_states(loop, *draws_and_skips)
+    sites = [hazards.with_gaps_read(loop, site) for site in loop.outputs.sites]
+    loop = replace(
+        loop,
+        leaves=tuple(leaves),
+        outputs=loop.outputs._replace(sites=sites),
+        starts=start and start(loop.carry),
+    )
+    return loop, staged.spent
+
+
+def _trace_step(
+    frame: Frame, carry: Carry, body: Body
+) -> tuple[dict[str, Any], list[Leaf], list[tuple[str, Any]], tuple]:
+    """The fields of a `Loop`, the leaves that follow its exits, and the tails that had no key."""
+    old, new, ys = _call_step(frame, carry, body)
+    running = _new_running(frame, body.until, new)
+    closing = Closing(frame, running)
+    end = closing.condition()
+    changed = [leaf is not was for leaf, was in zip(new.leaves, old.leaves, strict=True)]
+    if end.mask is not None and end.mask.size > 1:
+        refuse_elementwise(new.tree(), changed, frame.context.primitive)
+    skips = frozenset(exit.depth for exit in frame.exits if exit.kind == "continue")
+    freezes = running is not None and not skips
+    carried = [
+        _freeze(frame, end, Leaf(path, was, leaf, freezes)) if is_changed else Leaf(path, was, was)
+        for was, leaf, path, is_changed in zip(
+            old.leaves, new.leaves, new.layout.paths, changed, strict=True
+        )
+    ]
+
+    if is_explicitly_sharded(end.mask):  # freezing spreads a leaf over the mask's devices
+        frozen = [leaf.new for leaf in carried]
+        carry.conform(frozen, list(map(jax.typeof, frozen)), frame)
+
+    stops = [(x.taken, x.code * (x.kind == "break")) for x in frame.exits if x.kind != "continue"]
+    if body.until is not None:
+        # Elements read each other's frozen values; a scalar needs no freezing to be right.
+        seen = [leaf.new for leaf in carried] if math.prod(shape_of(end.mask)) > 1 else new.leaves
+        code = end.guard(_as_code(body.until, new._replace(leaves=seen).tree()))
+        stops.append((both(frame.condition.mask, code != 0), code))
+    shape = jnp.broadcast_shapes(shape_of(end.mask), *(np.shape(taken) for taken, _ in stops))
+    codes = (where(both(running, taken), code, 0) for taken, code in stops)
+    sites, terms = prepare_sites(frame, closing.sites())
+    outputs = Outputs(
+        map_leaves(lambda leaf: zero_if_dead(end.mask, leaf), end.guard(ys)),
+        jnp.broadcast_to(True if end.mask is None else end.mask, shape),
+        sum(codes, start=jnp.zeros(shape, "int32")),
+        sites,
+        closing.exits(["return"]),
+        {},
+    )
+    bookkeeping = []
+    if running is not None:
+        stopped = reduce(jnp.logical_or, (taken for taken, _ in stops))
+        still_running = where(stopped, False, running)
+        bookkeeping = [
+            Leaf("the exit", running, still_running),
+            Leaf("the exit", frame.entered, any_live(still_running)),
+        ]
+    fields = {
+        "carry": tuple(carried),
+        "outputs": outputs,
+        "running": running,
+        "masks": closing.masks,
+        "skips": skips,
+        "cuts": frame.cuts,
+        "terms": terms,
+        "nested": frame.nested,
+    }
+    return fields, bookkeeping, frame.undrawn, hazards.draws_and_skips(frame)
+
+
+def _call_step(frame: Frame, carry: Carry, body: Body) -> tuple[Flat, Flat, Flat]:
+    """The carry before and after the user's function, and its output."""
     primitive = frame.context.primitive
     old = carry.inputs(frame)
-    result = f(old.tree(), xs._replace(leaves=list(map(frame.step_of, xs.leaves))).tree())
+    row = body.xs._replace(leaves=list(map(frame.step_of, body.xs.leaves)))
+    result = call_user(body.step, old.tree(), row.tree())
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(
             f"{primitive}: the step must return a pair (carry, output), but returned "
             f"{describe(jax.tree.structure(result))}. With no output, write `return carry, None`."
         )
     new, ys = flatten(result[0], "carry"), flatten(result[1], "output")
-    carry.check_structure(new, primitive)
+    carry.check_structure(new, frame)
     leaves, types = new.leaves, new.layout.types
-    if masks.is_enumerated(frame.reach.mask):  # each value of the variable leaves its own carry
+    if masks.is_enumerated(frame.condition.mask):  # each value of the variable leaves its own carry
         leaves = [
-            x if x is was else _spread(frame.reach.mask, x)
+            x if x is was else _spread(frame.condition.mask, x)
             for x, was in zip(leaves, old.leaves, strict=True)
         ]
         types = list(map(jax.typeof, leaves))
-    changed = [leaf is not was for leaf, was in zip(leaves, old.leaves, strict=True)]
-    new = new._replace(leaves=carry.conform(leaves, types, frame))
-
-    running = _new_running(frame, until, new)
-    closing = Closing(frame, running)
-    end = closing.reach()
-    if end.mask is not None and end.mask.size > 1:
-        refuse_elementwise(new.tree(), changed, primitive)
-    carried = [
-        _freeze(frame, closing, was, leaf, path) if is_changed else Carried(was, was)
-        for was, leaf, path, is_changed in zip(
-            old.leaves, new.leaves, new.layout.paths, changed, strict=True
-        )
-    ]
-
-    stops = [
-        (exit.taken, exit.code * (exit.kind == "break"))
-        for exit in frame.exits
-        if exit.kind != "continue"
-    ]
-    if until is not None:
-        # Elements read each other's frozen values; a scalar needs no freezing to be right.
-        seen = [leaf.new for leaf in carried] if np.size(end.mask) > 1 else new.leaves
-        code = end.guard(_as_code(until(new._replace(leaves=seen).tree())))
-        stops.append((both(frame.reach.mask, code != 0), code))
-    shape = jnp.broadcast_shapes(np.shape(end.mask), *(np.shape(taken) for taken, _ in stops))
-    codes = (jnp.where(both(running, taken), code, 0) for taken, code in stops)
-    outputs = Outputs(
-        map_leaves(lambda leaf: zero_if_dead(end.mask, leaf), end.guard(ys)),
-        jnp.broadcast_to(True if end.mask is None else end.mask, shape),
-        sum(codes, start=jnp.zeros(shape, "int32")),
-        closing.sites(),
-        closing.exits(["return"]),
-    )
-    still_running = entered = None
-    if running is not None:
-        stopped = reduce(jnp.logical_or, (taken for taken, _ in stops))
-        still_running = Carried(running, jnp.where(stopped, False, running))
-        entered = Carried(frame.entered, still_running.new.any())
-    skips = any(exit.kind == "continue" for exit in frame.exits)
-    densities = [_log_density(site) for site in outputs.sites] if frame.choices else []
-    return TracedStep(
-        carried, outputs, still_running, entered, skips, frame.choices, densities, frame.undrawn
-    )
+    return old, new._replace(leaves=carry.conform(leaves, types, frame)), ys
 
 
-def _spread(mask: Any, leaf: Any) -> Any:
-    return jnp.broadcast_to(
-        leaf, jnp.broadcast_shapes(masks.for_leaf(mask, leaf.shape).shape, leaf.shape)
-    )
+def _spread(mask: Traced, leaf: Array) -> Array:
+    shape = jnp.broadcast_shapes(shape_of(masks.for_leaf(mask, leaf.shape)), leaf.shape)
+    return jnp.broadcast_to(leaf, shape)
 
 
-def _as_code(result: Any) -> Any:
+def _as_code(until: Until, carry: PyTree) -> Array:
+    result = call_user(until, carry)
     masks.as_predicate(result, "the result of `until`")
     return jnp.asarray(result, "int32")
 
 
-def _new_running(frame: Frame, until: Callable | None, carry: Flat) -> Any:
+def _new_running(frame: Frame, until: Until | None, carry: Flat) -> Mask | None:
     """An input for the mask of the elements that have not left; None if none can leave."""
-    shapes = [exit.taken.shape for exit in frame.exits if exit.kind != "continue"]
+    kinds = [jax.typeof(exit.taken) for exit in frame.exits if exit.kind != "continue"]
     if until is not None:
-        shape = jax.eval_shape(lambda tree: _as_code(until(tree)), carry.tree()).shape
-        shapes.append(
-            masks.common_shape(np.shape(frame.reach.mask), shape, "the result of `until`")
+        frame.closed_by = "`until`"
+        (code,) = jax.make_jaxpr(lambda tree: _as_code(until, tree) != 0)(carry.tree()).out_avals
+        frame.closed_by = None
+        shape = masks.common_shape(
+            shape_of(frame.condition.mask), code.shape, "the result of `until`"
         )
-    if not shapes:
+        kinds += [code, jax.typeof(np.ones(shape, bool))]
+    if not kinds:
         return None
     frame.enter()
-    everything = np.ones(jnp.broadcast_shapes(*shapes), bool)
-    return frame.new_input(everything, everything)
+    kind = reduce(lambda first, second: common_type(first, second) or first, kinds)
+    with frame.context.outside():
+        everything = cast(np.ones(kind.shape, bool), kind)  # type: ignore[arg-type]
+    return frame.new_input(kind, everything)
 
 
-def _freeze(frame: Frame, closing: Closing, old: Any, new: Any, path: str) -> Carried:
-    end = closing.reach()
+def _freeze(frame: Frame, end: PathCondition, leaf: Leaf) -> Leaf:
+    """`leaf`, which holds tracers, with an update that keeps the old value where the step ended."""
+    path, old, new = leaf[:3]
     origin, writes = peel_writes(frame, new, end)
-    writes = writes if origin is old and not frame.choices else None
+    leaf = leaf._replace(writes=writes if origin is old and not frame.cuts else None)
     if end.mask is None:
-        return Carried(old, new, writes)
+        return leaf
     mask = masks.for_leaf(end.mask, new.shape)
     if mask is None:
         raise ValueError(
@@ -164,33 +210,32 @@ def _freeze(frame: Frame, closing: Closing, old: Any, new: Any, path: str) -> Ca
             f"so it is ambiguous when it stops. {masks.AMBIGUOUS_REMEDY}"
         )
     guarded = end.guard(new)
-    frozen = jnp.where(mask, guarded, old)
-    if not frame.choices:
-        if mask.ndim or frame.unskipped is not None or writes or new.size > _LARGEST_UNFROZEN:
-            return Carried(old, frozen, writes)
-        record = frame.new_input(old, next(init for var, init in frame.inputs if var is old))
-        return Carried(
-            old, frozen, None, guarded, Carried(record, jnp.where(mask, guarded, record))
+    leaf = leaf._replace(new=where(mask, guarded, old))
+    if frame.cuts and frame.unskipped is None:
+        return leaf._replace(unfrozen=new)
+    if frame.cuts:
+        guarded = PathCondition(frame.unskipped, 0, falls_through=False).guard(new)
+        unskipped: Traced = masks.for_leaf(frame.unskipped, new.shape)
+        return leaf._replace(unfrozen=where(unskipped, guarded, old))
+    if mask.ndim or frame.unskipped is not None or leaf.writes:
+        return leaf
+    if new.size > tuning().largest_unfrozen:
+        return leaf
+    held = frame.new_input(old, next(init for var, init in frame.inputs if var is old))
+    record = leaf._replace(old=held, new=where(mask, guarded, held))
+    return leaf._replace(unfrozen=guarded, record=record)
+
+
+def _check_undrawn_tails(loop: Loop, undrawn: list[tuple[str, Var]]) -> None:
+    for name, tail in undrawn:
+        sites = [site for site in loop.outputs.sites if site.info.name != name]
+        # In a float output the tail shows as NaN; anywhere else it would pass unnoticed.
+        visible = [] if is_float(tail) else [loop.outputs.ys, [site.value for site in sites]]
+        readers = (
+            [leaf.new for leaf in loop.carry],
+            loop.outputs.code,
+            [site.log_prob for site in sites],
+            visible,
         )
-    if frame.unskipped is None:
-        return Carried(old, frozen, None, new)
-    guarded = Reach(frame.unskipped, 0, falls_through=False).guard(new)
-    return Carried(
-        old, frozen, None, jnp.where(masks.for_leaf(frame.unskipped, new.shape), guarded, old)
-    )
-
-
-def _log_density(site: Site) -> Any:
-    """All that a site adds in one step, as a term of the sum over discrete states."""
-    if site.log_prob is None:
-        return None
-    settled, _ = with_dead_entries(site)
-    reducer = getattr(enum_handler(), "reducer", Reducer())
-    density = (
-        site if site.info.is_summed_out and not reducer.shares_when_dead else settled
-    ).log_prob
-    if settled.scale is not None and not is_in_enum_elbo():
-        # The values of a dead site must sum to 1, whatever the scale.
-        unscaled = site.info.is_summed_out and site.live is not None
-        density = density * (jnp.where(site.live, settled.scale, 1) if unscaled else settled.scale)
-    return density.sum(tuple(range(site.info.time_rank)))
+        if tail in ancestry(leaves_of(readers, Var))[1]:
+            raise tail_needs_key(name)

@@ -6,10 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDistribution
 
-from scanflow._sites.dead import StandIn
+from scanflow._compat import numpyro_internals
+from scanflow._ir.trees import where
 from scanflow._sites.layers import each_entry, unwrapped, with_event_axes
+from scanflow._sites.pseudo_prior import PseudoPrior
+from scanflow._types import Array, Key, Mask
 
 
 class SiteDistribution(Distribution):
@@ -19,83 +22,107 @@ class SiteDistribution(Distribution):
     Any other value is scored from the stored parameters.
     """
 
-    pytree_data_fields = ("entries", "live", "_support", "own_value", "own_log_prob")
+    pytree_data_fields = ("entries", "live", "_support", "own_value", "own_log_prob", "own_total")
     pytree_aux_fields = ("is_latent", "choices", "has_enumerate_support", "_has_rsample")
 
     def __init__(
         self,
         entries: Distribution,
-        live: Any,
-        stand_in: StandIn,
+        live: Mask,
+        pseudo_prior: PseudoPrior,
         is_latent: bool,
         has_rsample: bool,
     ) -> None:
-        self.entries, self.live, self._support = entries, live, stand_in.support
+        self.entries, self.live, self._support = entries, live, pseudo_prior.support
         self.is_latent, self._has_rsample = is_latent, has_rsample
-        self.choices = None if stand_in.choices is None else tuple(stand_in.choices)
+        self.choices = None if pseudo_prior.choices is None else tuple(pseudo_prior.choices)
         self.has_enumerate_support = self.choices is not None
         self.own_value: Any = None
         self.own_log_prob: Any = None
+        self.own_total: Array | None = None
         super().__init__(entries.batch_shape, entries.event_shape)
 
     @property
-    def _stand_in(self) -> StandIn:
+    def _pseudo_prior(self) -> PseudoPrior:
         choices = None if self.choices is None else np.array(self.choices)
-        return StandIn(self._support, self.event_dim, choices)
+        return PseudoPrior(self._support, self.event_dim, choices)
 
     @property
     def has_rsample(self) -> bool:
         return self._has_rsample
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
         if value is self.own_value and self.own_log_prob is not None:
+            if self.own_total is not None and numpyro_internals.caller_adds_up():
+                return self.own_total
             return self.own_log_prob
         log_prob = self.entries.log_prob(value)
         if self.live is None or not self.is_latent:
             return log_prob
         value = jnp.broadcast_to(value, log_prob.shape + self.event_shape)
-        return jnp.where(self.live, log_prob, self._stand_in.log_prob(value, ~self.live))
+        return where(self.live, log_prob, self._pseudo_prior.log_prob(value, ~self.live))
 
-    def sample(self, key: Any, sample_shape: tuple = ()) -> Any:
+    def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
         """Draws of each entry given the recorded steps before it, not a new run of the loop."""
         key, dead_key = jax.random.split(key)
         value = self.entries.sample(key, sample_shape)
         if self.live is None:
             return value
         live = with_event_axes(self.live, self.event_dim)
-        return jnp.where(live, value, self._stand_in.draw(dead_key, value))
+        return where(live, value, self._pseudo_prior.draw(dead_key, value))
 
-    def enumerate_support(self, expand: bool = True) -> Any:
+    def enumerate_support(self, expand: bool = True) -> Array:
         if self.choices is None:
             raise NotImplementedError
-        values = np.reshape(self.choices, (-1,) + (1,) * len(self.batch_shape))
+        values = jnp.reshape(np.array(self.choices), (-1,) + (1,) * len(self.batch_shape))
         return jnp.broadcast_to(values, values.shape[:1] + self.batch_shape) if expand else values
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Array:
         return each_entry(self.entries, lambda fn: fn.mean)
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Array:
         return each_entry(self.entries, lambda fn: fn.variance)
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Array:
         return each_entry(self.entries, lambda fn: fn.entropy())
 
+    def cdf(self, value: Array) -> Array:
+        return each_entry(self.entries, lambda fn, x: _plain(fn).cdf(x), self._whole(value))
+
+    def icdf(self, q: Array) -> Array:
+        return each_entry(self.entries, lambda fn, x: _plain(fn).icdf(x), self._whole(q))
+
+    def _whole(self, value: Array) -> Array:
+        return jnp.broadcast_to(value, jnp.broadcast_shapes(jnp.shape(value), self.shape()))
+
+    @property
+    def mode(self) -> Array:
+        return each_entry(self.entries, lambda fn: _plain(fn).mode)
+
     def __getattr__(self, name: str) -> Any:
-        """A parameter of the user's distribution, such as `loc`, with time first."""
+        """An array that the user's distribution has, such as `loc` or `probs`, with time first."""
 
         def read(fn: Distribution) -> Any:
-            if name not in unwrapped(fn).arg_constraints:
+            value = getattr(unwrapped(fn), name, None)
+            if not isinstance(value, (jax.Array, np.ndarray, np.generic, int, float)):
                 raise AttributeError(f"{type(self).__name__} has no parameter '{name}'")
-            return jnp.asarray(getattr(unwrapped(fn), name))
+            return jnp.asarray(value)
 
         if name.startswith("_") or name == "entries":
             raise AttributeError(name)
         return each_entry(self.entries, read)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple:
         return _blank, (type(self).__name__,), vars(self)
+
+
+def _plain(fn: Distribution) -> Distribution:
+    """`fn` without the plates and masks around it, which offer no more than a density."""
+    while isinstance(fn, (ExpandedDistribution, MaskedDistribution)):
+        fn = fn.base_dist
+    return fn
 
 
 @functools.cache

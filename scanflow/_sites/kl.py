@@ -11,14 +11,15 @@ import numpy as np
 from numpyro import distributions as dist
 from numpyro.distributions import Distribution, constraints, kl_divergence
 
+from scanflow._ir.trees import add_up, leaves_of, zero_unless
+from scanflow._predication.evaluate import call_where
+from scanflow._predication.guards import PathCondition
 from scanflow._sites.distribution import SiteDistribution
-from scanflow._sites.layers import Branched, Reached, Stacked, with_valid_parameters
-from scanflow._staging.evaluate import call_where
-from scanflow._staging.guards import Reach
-from scanflow._staging.trees import leaves_of, zero_unless
+from scanflow._sites.layers import Branched, Reached, Stacked, Total, with_valid_parameters
+from scanflow._types import Array
 
 
-def _site_kl(q: Distribution, p: Distribution) -> Any:
+def _site_kl(q: Distribution, p: Distribution) -> Array:
     """Analytic where both are live; elsewhere the difference of the densities of the draw."""
     sites = [fn for fn in (q, p) if isinstance(fn, SiteDistribution)]
     analytic = _kl(*(fn.entries if isinstance(fn, SiteDistribution) else fn for fn in (q, p)))
@@ -29,10 +30,10 @@ def _site_kl(q: Distribution, p: Distribution) -> Any:
     return jnp.where(reduce(jnp.logical_and, masks), analytic, q_term - p_term)
 
 
-def _kl(q: Distribution, p: Distribution) -> Any:
+def _kl(q: Distribution, p: Distribution) -> Array:
     for fn, against in ((q, lambda part: _kl(part, p)), (p, lambda part: _kl(q, part))):
         if isinstance(fn, Branched):
-            return sum(map(against, fn.options))
+            return add_up(map(against, fn.options))
         if isinstance(fn, Reached):
             return _where_reached(fn, against)
     if not isinstance(q, Stacked) and not isinstance(p, Stacked):
@@ -47,10 +48,10 @@ def _kl(q: Distribution, p: Distribution) -> Any:
     )(q_arrays, p_arrays)
 
 
-def _where_reached(fn: Reached, against: Callable[[Distribution], Any]) -> Any:
-    def divergence(reach: Reach) -> Any:
+def _where_reached(fn: Reached, against: Callable[[Distribution], Any]) -> Array:
+    def divergence(condition: PathCondition) -> Array:
         base = with_valid_parameters(fn.base, fn.live) if fn.live.size > 1 else fn.base
-        return reach.guard(against(base))
+        return condition.guard(against(base))
 
     return zero_unless(fn.live, call_where(fn.live, divergence))
 
@@ -80,7 +81,22 @@ def _by_step(fn: Distribution) -> tuple[Any, Any, Callable[[Any], Distribution]]
     return arrays, 0, one_step
 
 
+def _total_kl(q: Distribution, p: Distribution) -> Array:
+    """For `TraceEnum_ELBO`, which is shown each site of a loop summed over time."""
+    totals = [fn for fn in (q, p) if isinstance(fn, Total)]
+    wholes = [fn.like if isinstance(fn, Total) else fn for fn in (q, p)]
+    if len(totals) < 2 or any(fn is None for fn in wholes):
+        raise ValueError(
+            'infer={"kl": "analytic"} on a site of a scanflow loop needs the guide to hold that '
+            "site in a loop too. Write the guide with sf.scan, or drop the annotation."
+        )
+    divergence = kl_divergence(*wholes)
+    return divergence.sum(tuple(range(divergence.ndim - len(totals[-1].batch_shape))))
+
+
 for _other in (SiteDistribution, Distribution, dist.ExpandedDistribution):
     kl_divergence.add((SiteDistribution, _other), _site_kl)
     kl_divergence.add((_other, SiteDistribution), _site_kl)
+for _other in (Total, SiteDistribution, Distribution, dist.ExpandedDistribution, dist.Delta):
+    kl_divergence.add((_other, Total), _total_kl)
 kl_divergence.add((dist.Delta, SiteDistribution), lambda q, p: q.log_density - p.log_prob(q.v))

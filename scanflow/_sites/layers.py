@@ -17,17 +17,22 @@ from jax import lax
 from numpyro import distributions as dist
 from numpyro.distributions import Distribution, constraints
 
-from scanflow._staging.evaluate import call_where
-from scanflow._staging.guards import Reach
-from scanflow._staging.trees import (
+from scanflow._compat.numpyro_internals import mask_of
+from scanflow._ir.trees import (
     Template,
+    add_up,
     extend_to,
     fits,
     is_float,
     leaves_of,
+    where,
     with_rank,
     zero_unless,
 )
+from scanflow._predication.evaluate import call_where
+from scanflow._predication.gates import as_bookkeeping
+from scanflow._predication.guards import PathCondition
+from scanflow._types import Array, Key, Mask
 
 
 class Stacked(Distribution):
@@ -36,7 +41,7 @@ class Stacked(Distribution):
     pytree_data_fields = ("leaves",)
     pytree_aux_fields = ("template", "axes")
 
-    def __init__(self, template: Template, leaves: list[Any], axes: tuple, length: int) -> None:
+    def __init__(self, template: Template, leaves: list[Array], axes: tuple, length: int) -> None:
         self.template, self.leaves, self.axes = template, leaves, axes
         step = template.skeleton
         super().__init__((length, *step.batch_shape), step.event_shape)
@@ -50,13 +55,13 @@ class Stacked(Distribution):
             axis_size=self.batch_shape[0],
         )(list(self.leaves), args)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
         value = jnp.broadcast_to(value, jnp.broadcast_shapes(jnp.shape(value), self.shape()))
         return self.map(
             lambda step, x: step.log_prob(x), value, axis=value.ndim - len(self.shape())
         )
 
-    def sample(self, key: Any, sample_shape: tuple = ()) -> Any:
+    def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
         keys = jax.random.split(key, self.batch_shape[0])
         draws = self.map(lambda step, key: step.sample(key, sample_shape), keys)
         return jnp.moveaxis(draws, 0, len(sample_shape))
@@ -67,18 +72,18 @@ class Reached(Distribution):
 
     pytree_data_fields = ("base", "live")
 
-    def __init__(self, base: Distribution, live: Any) -> None:
+    def __init__(self, base: Distribution, live: Mask) -> None:
         self.base, self.live = base, live
         super().__init__(base.batch_shape, base.event_shape)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        def score(reach: Reach) -> Any:
-            return log_prob_at_live(self.base, jnp.asarray(value), self.live, reach)
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
+        def score(condition: PathCondition) -> Array:
+            return log_prob_at_live(self.base, jnp.asarray(value), self.live, condition)
 
         unmasked = call_where(self.live, score)
         return zero_unless(self.live, unmasked)
 
-    def sample(self, key: Any, sample_shape: tuple = ()) -> Any:
+    def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
         return self.base.sample(key, sample_shape)
 
 
@@ -92,68 +97,105 @@ class Branched(Distribution):
         shape = jnp.broadcast_shapes(*(option.batch_shape for option in options))
         super().__init__(shape, options[0].event_shape)
 
-    def choose(self, values: Sequence[Any]) -> Any:
+    def choose(self, values: Sequence[Array]) -> Array:
         masks = [with_event_axes(option.live, len(self.event_shape)) for option in self.options]
         return first_where(masks, values)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
-        return sum(option.log_prob(value) for option in self.options)
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
+        return add_up(option.log_prob(value) for option in self.options)
 
-    def sample(self, key: Any, sample_shape: tuple = ()) -> Any:
+    def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
         return self.choose([option.sample(key, sample_shape) for option in self.options])
 
 
-def with_event_axes(mask: Any, event_rank: int) -> Any:
+def with_event_axes(mask: Mask, event_rank: int) -> Array:
     return extend_to(mask, np.ndim(mask) + event_rank)
 
 
-def first_where(masks: Sequence[Any], values: Sequence[Any]) -> Any:
+def first_where(masks: Sequence[Mask], values: Sequence) -> Array:
     """The value whose mask holds, and the first one where none does."""
     result = values[0]
     for mask, value in zip(masks[1:], values[1:], strict=True):
-        result = result if value is result else jnp.where(mask, value, result)
+        result = result if value is result else where(mask, value, result)
     return result
 
 
-def each_entry(fn: Distribution, read: Callable[[Distribution], Any]) -> Any:
-    """What `read` gives for the user's distribution, at every step and in the branch taken."""
+def each_entry(fn: Distribution, read: Callable[..., Array], *values: Array) -> Array:
+    """What `read` gives for the user's distribution, at every step and in the branch taken.
+
+    `read` also gets that step's part of each of `values`, which have the site's axes last.
+    """
     if isinstance(fn, Stacked):
-        return fn.map(lambda step: each_entry(step, read))
+        axis = values[0].ndim - len(fn.shape()) if values else 0
+        return fn.map(lambda step, *rows: each_entry(step, read, *rows), *values, axis=axis)
     if isinstance(fn, Branched):
-        return fn.choose([each_entry(option, read) for option in fn.options])
-    return each_entry(fn.base, read) if isinstance(fn, Reached) else read(fn)
+        return fn.choose([each_entry(option, read, *values) for option in fn.options])
+    return each_entry(fn.base, read, *values) if isinstance(fn, Reached) else read(fn, *values)
+
+
+class Wrapper(Distribution):
+    """A distribution of scanflow's that only changes how `base_dist` is scored."""
+
+    base_dist: Distribution
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return self.base_dist.support
+
+
+_WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution, Wrapper)
+
+
+def is_masked_off(fn: Distribution) -> bool:
+    """Whether `fn` is under `mask(False)`, as every site is under `Predictive`."""
+    is_off = isinstance(fn, dist.MaskedDistribution) and mask_of(fn) is False
+    return is_off or (isinstance(fn, _WRAPPERS) and is_masked_off(fn.base_dist))
+
+
+def masked_coordinates(fn: Distribution) -> Mask:
+    """Where a `mask` among the wrappers of `fn` turns a coordinate of its value off."""
+    found = masked_coordinates(fn.base_dist) if isinstance(fn, _WRAPPERS) else jnp.array(False)
+    if isinstance(fn, dist.MaskedDistribution):
+        return found | ~with_event_axes(jnp.asarray(mask_of(fn), bool), fn.event_dim)
+    return found
 
 
 def unwrapped(fn: Distribution) -> Distribution:
-    while isinstance(fn, (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)):
+    while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
     return fn
 
 
 def log_prob_at_live(
-    fn: Distribution, value: Any, live: Any, reach: Reach, intermediates: Any = None
-) -> Any:
+    fn: Distribution,
+    value: Array,
+    live: Mask | None,
+    condition: PathCondition,
+    intermediates: object = None,
+) -> Array:
     """A log density that is right at live elements, and safe to mask at dead ones.
 
-    `live` is the mask of `reach`, lined up with the batch of `fn`.
+    `live` is the mask of `condition`, lined up with the batch of `fn`.
     """
-    if np.size(live) <= 1:
+    if live is None or live.size <= 1:
         takes_them = intermediates and len(inspect.signature(unwrapped(fn).log_prob).parameters) > 1
-        return reach.guard(fn.log_prob(value, intermediates) if takes_them else fn.log_prob(value))
-    fn, value = reach.guard((fn, value))
+        return condition.guard(
+            fn.log_prob(value, intermediates) if takes_them else fn.log_prob(value)
+        )
+    fn, value = condition.guard((fn, value))
     valid = with_valid_parameters(fn, live)
     try:
         feasible = lax.stop_gradient(valid.support.feasible_like(value)).astype(value.dtype)
     except (NotImplementedError, AttributeError):  # a support need not offer a point
-        return reach.guard(valid.log_prob(value))
-    log_prob = valid.log_prob(jnp.where(with_event_axes(live, fn.event_dim), value, feasible))
+        return condition.guard(valid.log_prob(value))
+    log_prob = valid.log_prob(where(with_event_axes(live, fn.event_dim), value, feasible))
     # With nothing invalid left, the density's own arithmetic needs no element-wise checks.
     untouched = {id(x) for x in leaves_of(fn) if x.size > 1 and is_float(x)}
     is_clean = untouched.isdisjoint(map(id, leaves_of(valid)))
-    return (Reach(live.any(), reach.depth) if is_clean else reach).guard(log_prob)
+    return (condition.as_a_whole() if is_clean else condition).guard(log_prob)
 
 
-def with_valid_parameters(fn: Distribution, live: Any) -> Distribution:
+def with_valid_parameters(fn: Distribution, live: Mask) -> Distribution:
     """A copy of `fn` in which each parameter that only dead elements read has a harmless value."""
     clone = copy.copy(fn)
     for name, value in vars(fn).items():
@@ -174,25 +216,27 @@ def with_valid_parameters(fn: Distribution, live: Any) -> Distribution:
                 with suppress(NotImplementedError):
                     feasible = jnp.asarray(constraint.feasible_like(value), value.dtype)
                     read = with_event_axes(_any_within(live, shape), constraint.event_dim)
-                    setattr(clone, name, jnp.where(read, value, feasible))
+                    setattr(clone, name, where(read, value, feasible))
     return clone
 
 
-def _any_within(mask: Any, shape: tuple[int, ...]) -> Any:
+def _any_within(mask: Mask, shape: tuple[int, ...]) -> Mask:
     """`mask`, reduced over the axes along which an array of `shape` is broadcast."""
     mask = with_rank(mask, len(shape))
-    mask = mask.any(tuple(range(mask.ndim - len(shape))))
-    return mask.any(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+    extra = mask.ndim - len(shape)
+    axes = tuple(i for i, size in enumerate((1,) * extra + shape) if size == 1 != mask.shape[i])
+    mask = as_bookkeeping(mask.any(axes, keepdims=True)) if axes else mask
+    return mask.reshape(mask.shape[extra:])
 
 
 class Total(Distribution):
     """A site that is being summed over: it has a density, already computed, and nothing else."""
 
-    pytree_data_fields = ("total", "_support")
+    pytree_data_fields = ("total", "like", "_support")
     pytree_aux_fields = ("_has_rsample",)
 
-    def __init__(self, total: Any, event_shape: tuple, like: Distribution | None = None) -> None:
-        self.total = total
+    def __init__(self, total: Array, event_shape: tuple, like: Distribution | None = None) -> None:
+        self.total, self.like = total, like
         self._support = constraints.real if like is None else like.support
         self._has_rsample = like is not None and like.has_rsample
         super().__init__(jnp.shape(total), event_shape)
@@ -201,5 +245,5 @@ class Total(Distribution):
     def has_rsample(self) -> bool:
         return self._has_rsample
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
         return self.total

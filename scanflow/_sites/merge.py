@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import biject_to
 
+from scanflow._ir.trees import extend_to, leaves_of
 from scanflow._sites import supports
 from scanflow._sites.layers import Branched, first_where, with_event_axes
 from scanflow._sites.record import Site
-from scanflow._staging.trees import extend_to, leaves_of
+from scanflow._types import Array
 
 
 def merge_sites(
@@ -72,7 +73,7 @@ def _check_alike(group: dict[str, Site], primitive: str, broadcast: bool) -> Non
 
 
 def _merge_deterministic(sites: list[Site]) -> Site:
-    def choose(*values: Any) -> Any:
+    def choose(*values: Any) -> Array:
         if not isinstance(values[0], jax.Array):
             return values[0]
         return first_where(
@@ -99,6 +100,7 @@ def _merge_samples(sites: list[Site]) -> Site:
     same_scale = all(isinstance(s, (int, float)) and s == scales[0] for s in scales)
     value_masks = [with_event_axes(mask, fn.event_dim) for mask in masks]
     choices: list[Any] = [site.info.choices for site in sites]
+    gaps = [site.gaps for site in sites if site.gaps is not None]
     merged = first._replace(
         fn=fn,
         value=fn.choose([site.value for site in sites]),
@@ -108,8 +110,16 @@ def _merge_samples(sites: list[Site]) -> Site:
         scale=first.scale if same_scale else first_where(masks, scales),
         given=agreed("given", lambda values: first_where(value_masks, values)),
         unconstrained=agreed("unconstrained", lambda values: values[0]),
+        gaps=reduce(jnp.logical_or, gaps) if gaps else None,
+        answers={
+            key: sum(site.answers[key] for site in sites if key in site.answers)
+            for key in sorted({key for site in sites for key in site.answers})
+        },
     )
     return merged.with_info(
+        is_pooled=any(site.info.is_pooled for site in sites),
+        is_data=any(site.info.is_data for site in sites),
+        covers=frozenset().union(*(site.info.covers for site in sites)),
         has_rsample=all(site.info.has_rsample for site in sites),
         choices=None if any(x is None for x in choices) else reduce(np.union1d, choices),
     )

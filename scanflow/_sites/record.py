@@ -9,19 +9,32 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro import distributions as dist
 from numpyro.distributions import Distribution
+from numpyro.distributions.constraints import Constraint
 
-from scanflow._compat.numpyro_internals import Handler, Message, is_in_enum_elbo
+from scanflow._compat.jax_internals import now_if_possible
+from scanflow._compat.numpyro_internals import Handler, Message
+from scanflow._ir.graph import Var
+from scanflow._ir.trees import Template, map_leaves, with_rank
+from scanflow._mode import InferenceMode, Method
+from scanflow._predication.guards import PathCondition
 from scanflow._sites import supports
-from scanflow._sites.layers import Stacked, Total, log_prob_at_live, unwrapped
-from scanflow._staging.graph import Var
-from scanflow._staging.guards import Reach
-from scanflow._staging.trees import Template, map_leaves, with_rank
+from scanflow._sites.layers import Stacked, Total, is_masked_off, log_prob_at_live, unwrapped
+from scanflow._types import Array, Key, Mask, Traced
 
 NOTES = "_scanflow_notes"
 # Marks the site that stands for a summed-out loop's last state.
 LAST_STATE = "_scanflow_last_state"
+# The answer that holds a site's density as an accelerated model sees it, whatever masks it outside.
+BARE = "bare"
 _NUMBERS = (np.ndarray, np.generic, int, float, complex)
+_COUNTING_FROM_ZERO = (
+    dist.BernoulliLogits,
+    dist.BernoulliProbs,
+    dist.CategoricalLogits,
+    dist.CategoricalProbs,
+)
 _OWN_FIELDS = frozenset(
     {NOTES, "_original", "fn", "value", "scale", "intermediates", "stop", "done"}
 )
@@ -31,20 +44,32 @@ _OWN_FIELDS = frozenset(
 class Notes:
     """What the handlers did to a message that the message itself does not show."""
 
-    given: Any = None  # a value from outside, which dead entries keep too
+    given: Array | None = None  # a value from outside, which dead entries keep too
     prefixes: list[tuple[Any, Any]] = field(default_factory=list)  # (applies, value), short series
     is_given: Any = None  # where `given` applies, if not everywhere
     counts: Any = None  # where a short observation adds to the density
-    unconstrained: Any = None
+    unconstrained: Array | None = None
     is_gibbs_state: bool = False
     is_summed_out: bool = False
     guide: Distribution | None = None  # the replayed site's distribution
     dead_key: Any = None
     plain_rank: int | None = None  # of the value, less any enumerated axes
+    present: Mask | None = None  # the entries that are no gaps, for the sites of `observe`
+    is_supplied: bool = False  # whether a handler outside the loop gave it a value
+    method: Method | None = None
+    label: str = ""  # its name in an accelerated model, whatever a `scope` outside makes of it
+    bare_fn: Distribution | None = None  # before the handlers outside an accelerated model
 
 
 def notes_of(message: Message) -> Notes:
     return message.setdefault(NOTES, Notes())
+
+
+class Axis(NamedTuple):
+    """The axis that a loop gives its sites."""
+
+    name: str | None
+    is_map: bool
 
 
 @dataclass(frozen=True)
@@ -63,22 +88,39 @@ class Info:
     has_rsample: bool = False
     choices: np.ndarray | None = None
     guide: Distribution | None = None
-    dead_key: Any = None
+    dead_key: Key | None = None
+    depth: int = 0  # how many exits precede it in the innermost body that it has left
+    axes: tuple[Axis, ...] = ()  # of the loops around it, outermost first
+    is_pooled: bool = False  # a chain was integrated out of its density, which `fn` no longer gives
+    is_data: bool = False  # an observed site of `observe`
+    reads_gaps: tuple[str, ...] = ()  # the sites of `observe` on whose data its law depends
+    method: Method | None = None
+    label: str = ""
+    # For a hidden chain's answers: the plates whose members have not yet taken each other's
+    # evidence, and the sites whose evidence is in them already.
+    open_plates: frozenset[int] | None = None
+    covers: frozenset[str] = frozenset()
 
 
 class Site(NamedTuple):
     info: Info
     message: Message  # the fields that have no entry below
-    value: Any
+    value: Traced
     # None if certainly live. Lines up with a sample's batch, and a deterministic's leading axes.
-    live: Any = None
-    fn: Any = None
-    log_prob: Any = None  # of `value`, and 0 where dead
-    support: Any = None
-    scale: Any = None
-    given: Any = None
-    is_given: Any = None
-    unconstrained: Any = None
+    live: Traced = None
+    fn: Distribution = None
+    log_prob: Traced = None  # of `value`, and 0 where dead
+    support: Constraint = None
+    scale: Traced = None
+    given: Traced = None
+    is_given: Traced = None
+    unconstrained: Traced = None
+    gaps: Traced = None  # the entries that were reached and had no data
+    # What hidden chains have found for each entry, along one more axis; zeros where dead.
+    answers: dict[str, Traced] = {}  # noqa: RUF012  (never changed in place)
+    # For a chain's last state: the density if nothing reads that state, which costs less.
+    unread_log_prob: Traced = None
+    live_total: Traced = None  # the sum of `log_prob`, if there is a faster way to it
 
     @property
     def batch_rank(self) -> int:
@@ -86,6 +128,10 @@ class Site(NamedTuple):
 
     def with_info(self, **changes: Any) -> "Site":
         return self._replace(info=replace(self.info, **changes))
+
+
+def is_factor(site: Message) -> bool:
+    return site["is_observed"] and site["infer"].get("is_auxiliary", False)
 
 
 def full_shape(message: Message) -> tuple[int, ...]:
@@ -104,9 +150,13 @@ def full_shape(message: Message) -> tuple[int, ...]:
 
 
 def site_from_message(
-    message: Message, observers: Sequence[Handler], live: Any, reach: Reach
+    message: Message,
+    observers: Sequence[Handler],
+    live: Mask | None,
+    condition: PathCondition,
+    mode: InferenceMode,
 ) -> Site:
-    """The record of a site that has just run at `reach`, whose mask lines up with it as `live`."""
+    """The record of a site that ran under `condition`, whose mask lines up with it as `live`."""
     notes = notes_of(message)
     plate_dims = frozenset(frame.dim for frame in message.get("cond_indep_stack", ()))
     info = Info(message["name"], tuple(observers), plate_dims)
@@ -119,13 +169,15 @@ def site_from_message(
     shape, fn = full_shape(message), message["fn"]
     batch_shape = shape[: len(shape) - fn.event_dim]
     value = jnp.broadcast_to(jnp.asarray(message["value"]), shape)
-    if notes.is_summed_out and is_in_enum_elbo():
+    if notes.method is not None and notes.bare_fn is not None and is_masked_off(fn):
+        fn = notes.bare_fn  # its coordinates, which carry its density, are masked instead
+    if notes.is_summed_out and mode.callers.is_enum_elbo:
         fn = unwrapped(fn)
     fn = fn if fn.batch_shape == batch_shape else fn.expand(batch_shape)
     log_prob = support = None
     with suppress(NotImplementedError):  # a distribution may offer draws alone
-        if observers or notes.is_summed_out:
-            log_prob = log_prob_at_live(fn, value, live, reach, message["intermediates"])
+        if observers or notes.is_summed_out or notes.method:
+            log_prob = log_prob_at_live(fn, value, live, condition, message["intermediates"])
             log_prob = jnp.broadcast_to(log_prob, batch_shape)
     with suppress(NotImplementedError):
         support = fn.support
@@ -145,8 +197,16 @@ def site_from_message(
         choices=choices_of(fn) if is_latent else None,
         guide=notes.guide,
         dead_key=notes.dead_key,
+        is_data=notes.present is not None and message["is_observed"] and notes.method is None,
+        method=notes.method,
+        label=notes.label,
     )
     site = Site(info, rest, value, None, fn, log_prob, support, message["scale"])
+    if notes.bare_fn is not None and log_prob is not None and notes.method in (None, "pack"):
+        bare = notes.bare_fn.expand(batch_shape)
+        if is_masked_off(fn):
+            log_prob = log_prob_at_live(bare, value, live, condition)
+        site = site._replace(answers={BARE: jnp.broadcast_to(log_prob, batch_shape)[..., None]})
     if is_latent and given is not None:
         given = jnp.broadcast_to(given, shape)
         site = site._replace(
@@ -158,8 +218,10 @@ def site_from_message(
 def choices_of(fn: Distribution) -> np.ndarray | None:
     """The values of an enumerable distribution, if they are known while tracing."""
     unknown = (NotImplementedError, jax.errors.JAXTypeError)
-    with suppress(*unknown), jax.ensure_compile_time_eval():
+    with suppress(*unknown), now_if_possible():
         if fn.has_enumerate_support and not fn.event_shape:
+            if isinstance(unwrapped(fn), _COUNTING_FROM_ZERO):  # asking them would compile
+                return np.arange(getattr(fn.support, "upper_bound", 1) + 1)
             return np.ravel(unwrapped(fn).enumerate_support(expand=False))
     return None
 
@@ -172,17 +234,18 @@ def stackable(site: Site) -> Site:
     return site._replace(
         live=map_leaves(lambda mask: with_rank(mask, rank), site.live),
         is_given=map_leaves(lambda mask: with_rank(mask, rank), site.is_given),
+        gaps=map_leaves(lambda mask: with_rank(mask, rank), site.gaps),
         scale=map_leaves(lambda scale: with_rank(scale, rank), site.scale),
         support=site.support and supports.stackable(site.support, site.value.ndim),
     )
 
 
 def stack_site(
-    site: Site, length: int, series: Callable[[Var], Any], fixed: Callable[[Var], Any]
+    site: Site, axis: Axis, length: int, series: Callable[[Var], Any], fixed: Callable[[Var], Any]
 ) -> Site:
     """A step's site over all steps. `fixed` gives a value that never varies, and else None."""
 
-    def compact(var: Var) -> Any:
+    def compact(var: Var) -> Array:
         value = fixed(var)
         return series(var) if value is None else value
 
@@ -193,7 +256,7 @@ def stack_site(
         stacked = stacked._replace(fn=Stacked(template, list(map(compact, leaves)), axes, length))
     message, support, scale = map_leaves(compact, (site.message, site.support, site.scale), Var)
     stacked = stacked._replace(message=message, support=support, scale=scale)
-    return stacked.with_info(time_rank=site.info.time_rank + 1)
+    return stacked.with_info(time_rank=site.info.time_rank + 1, axes=(axis, *site.info.axes))
 
 
 def with_enumerated_axes(site: Site, mask_shape: tuple[int, ...]) -> Site:
@@ -208,7 +271,9 @@ def with_enumerated_axes(site: Site, mask_shape: tuple[int, ...]) -> Site:
             tree,
         )
 
-    like_batch = {name: getattr(site, name) for name in ("live", "log_prob", "scale", "is_given")}
+    like_batch = {
+        name: getattr(site, name) for name in ("live", "log_prob", "scale", "is_given", "gaps")
+    }
     like_value = {name: getattr(site, name) for name in ("value", "given")}
     wide = site._replace(
         **widen(like_batch, site.batch_rank),

@@ -4,47 +4,74 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
 
 from scanflow._compat.numpyro_internals import ReplayedConstraint
+from scanflow._ir.analysis import value_inputs
+from scanflow._ir.concrete import constant_value
+from scanflow._ir.graph import Graph, Var, ancestry
+from scanflow._ir.trees import leaves_of, map_leaves, where, with_rank
 from scanflow._sites.layers import first_where, with_event_axes
-from scanflow._staging.trees import leaves_of, map_leaves, with_rank
+from scanflow._types import Array, Mask
 
 
 class Varying(ReplayedConstraint):
     """For each entry, the option whose mask holds; the first where none does."""
 
-    def __init__(self, masks: Sequence[Any], options: Sequence[Constraint]) -> None:
-        self.masks, self.options = list(masks), list(options)
+    def __init__(self, masks: Sequence[Mask | bool], options: Sequence[Constraint]) -> None:
+        self.masks: list = list(masks)
+        self.options = list(options)
 
     @property
-    def is_discrete(self) -> bool:  # type: ignore[override]
+    def is_discrete(self) -> bool:
         return self.options[0].is_discrete
 
     @property
-    def event_dim(self) -> int:  # type: ignore[override]
+    def event_dim(self) -> int:
         return self.options[0].event_dim
 
-    def choose(self, values: Sequence[Any], event_rank: int) -> Any:
+    def __getattr__(self, name: str) -> Any:
+        """A bound that the options have, entry by entry."""
+        if name not in ("lower_bound", "upper_bound"):
+            raise AttributeError(name)
+        # NumPyro asks every support of the base class for a lower bound.
+        none = np.float32(np.inf if name == "upper_bound" else -np.inf)
+        bounds = [
+            np.asarray(x) if np.isscalar(x) else x for x in map(_bound(name, none), self.options)
+        ]
+        return self.choose(bounds, self.event_dim)
+
+    def choose(self, values: Sequence, event_rank: int) -> Array:
         return first_where([with_event_axes(mask, event_rank) for mask in self.masks], values)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Any:
         return self.choose([option(x) for option in self.options], 0)
 
-    def feasible_like(self, prototype: Any) -> Any:
+    def feasible_like(self, prototype: Array) -> Array:
         return self.choose([x.feasible_like(prototype) for x in self.options], self.event_dim)
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple:
         return (self.masks, self.options), (("masks", "options"), {})
 
-    def eq(self, other: Any, static: bool = False) -> bool:
+    def eq(self, other: object, static: bool = False) -> bool:
         return self is other
 
     def __repr__(self) -> str:
         return f"Varying({', '.join(map(repr, self.options))})"
+
+
+def _bound(name: str, default: object) -> Callable[[Constraint], object]:
+    def read(support: Constraint) -> object:
+        while isinstance(support, constraints.independent):
+            support = support.base_constraint
+        return getattr(support, name, default)
+
+    return read
 
 
 class _ToVarying(Transform):
@@ -60,19 +87,19 @@ class _ToVarying(Transform):
     def codomain(self) -> Constraint:
         return self.support
 
-    def _own_entries(self, index: int, value: Any, elsewhere: Any, event_rank: int) -> Any:
+    def _own_entries(self, index: int, value: Array, elsewhere: Array, event_rank: int) -> Array:
         """`value` where option `index` applies. Any other could make its derivative NaN."""
         values = [value if i == index else elsewhere for i in range(len(self.transforms))]
         return self.support.choose(values, event_rank)
 
-    def _inputs(self, x: Any) -> list[tuple[Transform, Any]]:
+    def _inputs(self, x: Array) -> list[tuple[Transform, Any]]:
         rank, zeros = self.domain.event_dim, jnp.zeros_like(x)
         return [(t, self._own_entries(i, x, zeros, rank)) for i, t in enumerate(self.transforms)]
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Any:
         return self.support.choose([t(z) for t, z in self._inputs(x)], self.codomain.event_dim)
 
-    def _inverse(self, y: Any) -> Any:
+    def _inverse(self, y: Array) -> Array:
         origin = jnp.zeros(self.inverse_shape(jnp.shape(y)))
         values = [
             t.inv(self._own_entries(i, y, t(origin), self.codomain.event_dim))
@@ -80,7 +107,7 @@ class _ToVarying(Transform):
         ]
         return self.support.choose(values, self.domain.event_dim)
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
         return self.support.choose([t.log_abs_det_jacobian(z, t(z)) for t, z in self._inputs(x)], 0)
 
     def forward_shape(self, shape: tuple) -> tuple:
@@ -89,7 +116,7 @@ class _ToVarying(Transform):
     def inverse_shape(self, shape: tuple) -> tuple:
         return self.transforms[0].inverse_shape(shape)
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple:
         return (self.support, self.transforms), (("support", "transforms"), {})
 
 
@@ -125,7 +152,7 @@ def repaired(support: Constraint) -> Constraint:
     """`support` with bounds that admit a value, where dead code left ones that do not."""
 
     def repair(part: Constraint) -> Constraint:
-        part = map_leaves(lambda bound: jnp.where(jnp.isnan(bound), 0, bound), part)
+        part = map_leaves(lambda bound: where(jnp.isnan(bound), 0, bound), part)
         bounds = {k: v for k, v in vars(part).items() if k in ("lower_bound", "upper_bound")}
         valid = jnp.all(jnp.isfinite(jnp.stack(jnp.broadcast_arrays(0, *bounds.values()))), 0)
         if len(bounds) == 2:
@@ -133,13 +160,13 @@ def repaired(support: Constraint) -> Constraint:
             valid &= ordered(bounds["lower_bound"], bounds["upper_bound"])
         part = copy.copy(part)
         for name, bound in bounds.items():
-            setattr(part, name, jnp.where(valid, bound, int(name == "upper_bound")))
+            setattr(part, name, where(valid, bound, int(name == "upper_bound")))
         return part
 
     return _map_parts(support, repair)
 
 
-def either(masks: Sequence[Any], supports: Sequence[Constraint], event_rank: int) -> Constraint:
+def either(masks: Sequence[Mask], supports: Sequence[Constraint], event_rank: int) -> Constraint:
     """The support of a site that several branches hold."""
     if all(_is_same(support, supports[0]) for support in supports):
         return supports[0]
@@ -155,6 +182,31 @@ def _is_same(first: Constraint, second: Constraint) -> bool:
 def with_event_rank(support: Constraint, event_rank: int) -> Constraint:
     missing = event_rank - support.event_dim
     return constraints.independent(support, missing) if missing > 0 else support
+
+
+def depends_on_sum(name: str) -> ValueError:
+    return ValueError(
+        f"site '{name}': the support of a continuous latent may not depend on a variable that is "
+        "summed out, since one unconstrained value would then stand for several. Use one site for "
+        "each support, or sample the discrete variable with DiscreteHMCGibbs."
+    )
+
+
+def with_plain_bounds(support: Constraint, graph: Graph) -> Constraint:
+    """A staged support with numbers for its bounds, if they are provably the same in every run.
+
+    An array from outside the body proves nothing, since it may have been computed from a latent.
+    """
+    bounds = leaves_of(support, Var)
+    roots = ancestry(bounds, (), value_inputs)[1]
+    if isinstance(support, Varying) or any(
+        isinstance(graph.constants.get(x), jax.Array) for x in roots
+    ):
+        return support
+    values = {var: constant_value(graph, var) for var in bounds}
+    if any(x is None or np.unique(x).size != 1 or np.isnan(x).any() for x in values.values()):
+        return support
+    return map_leaves(lambda var: values[var].flat[0].item(), support, Var)  # type: ignore[union-attr]
 
 
 def for_trace(support: Constraint) -> Constraint:

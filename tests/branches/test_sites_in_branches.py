@@ -210,6 +210,7 @@ def test_simulation_follows_the_chosen_branch():
     assert_gated_law(Predictive(gated, num_samples=4000, parallel=True)(jax.random.key(0)))
 
 
+@pytest.mark.slow
 def test_nuts_recovers_a_site_whose_support_differs_by_branch(optimised):
     mcmc = fit(NUTS(gated, max_tree_depth=5), draws=6000)
     assert_gated_law(mcmc.get_samples())

@@ -32,6 +32,7 @@ def panel(m, leave, data, through):
             m.broadcast(subject, data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("leave", "data", "through"),
     [("break_if", RAGGED, "plate"), ("continue_if", GAPPY, "map")],
@@ -161,6 +162,7 @@ def loop_in_an_enumerated_branch(m):
     m.cond(chain.move(1, "model") == 1, hidden_chain, lambda: chain.emit(0, 2.5, "noise"))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "model",
     [

@@ -17,7 +17,7 @@ from support.small_chains import PARAMS, SERIES, Chain, hmm
 
 import scanflow as sf
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.slow_after(1)]
 
 DRAWS = 4000
 KEYS = jax.random.split(jax.random.key(0), DRAWS)
@@ -55,6 +55,7 @@ def inferred(model, temperature, key):
     return {name: trace[name]["value"] for name in ("start", "z", "next") if name in trace}
 
 
+@pytest.mark.slow
 def test_subjects_with_the_same_data_draw_their_states_independently():
     def twins(m):
         chain = Chain(m, noise=3.0)
@@ -65,6 +66,7 @@ def test_subjects_with_the_same_data_draw_their_states_independently():
     assert_drawn_from_the_posterior(twins, jax.jit(draw)(KEYS))
 
 
+@pytest.mark.slow
 def test_sample_states_draws_whole_paths_from_the_posterior():
     draw = jax.vmap(lambda key: sf.sample_states(key, on_scanflow(stopping_chain), PARAMS))
     draws = jax.jit(draw)(KEYS)
@@ -95,6 +97,7 @@ def test_predictive_infers_the_path_for_each_draw():
     assert_array_equal(states, [[1, 0, 0, 1], [0, 1, 1, 0]])
 
 
+@pytest.mark.slow
 def test_decoders_map_over_draws():
     program = on_scanflow(hmm)
     draws = {"tilt": jnp.array([0.4, -2.0, 1.0]), "gap": jnp.array([1.3, 0.2, -1.0])}
@@ -109,6 +112,7 @@ def test_decoders_map_over_draws():
         truth.assert_marginals({"z": smoothed["z"][i]})
 
 
+@pytest.mark.slow
 def test_decoders_pass_arguments_on_and_need_no_enumeration_marks():
     def model(series, *, noise):
         def step(previous, y):

@@ -9,6 +9,8 @@ import pytest
 from support.brute_force import check_against_brute_force
 from support.small_chains import PARAMS, Chain
 
+pytestmark = pytest.mark.slow_after(1)
+
 ROUNDS = 1 + int(os.environ.get("SCANFLOW_EXTRA_SEEDS", 0))
 MOST_PATHS = 1300
 EXITS = [None, "break on data", "break on state", "skip on data", "skip on state", "until"]
@@ -91,5 +93,5 @@ class RandomChain:
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS * len(EXITS)))
-def test_generated_chain(seed, float64):
+def test_generated_chain(seed, float64, some_tuning):
     check_against_brute_force(RandomChain(seed), PARAMS)

@@ -12,7 +12,8 @@ from support.brute_force import BruteForce, on_scanflow, summed_log_density
 from support.small_chains import PARAMS, Chain, hmm
 
 import scanflow as sf
-from scanflow._loops import closed_forms
+
+pytestmark = pytest.mark.slow_after(1)
 
 
 def chain_of(weights, series, start, noise):
@@ -57,8 +58,7 @@ def test_value_gradient_and_states(model):
 
 
 @pytest.mark.parametrize("case", ["only an unreachable state fits", "abandoned state revives"])
-def test_contraction_of_logarithmic_depth_is_as_safe_and_has_no_loop(case, monkeypatch):
-    monkeypatch.setattr(closed_forms, "prefers_depth", lambda: True)
+def test_contraction_of_logarithmic_depth_is_as_safe_and_has_no_loop(case, accelerator):
     density = jax.value_and_grad(lambda params: summed_log_density(on_scanflow(HARD[case]), params))
     lowered = jax.jit(density).lower(PARAMS)
 
@@ -124,6 +124,7 @@ def forward_backward(transition, means, series):
     return np.log(totals).sum(), filtered * future
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transition",
     [

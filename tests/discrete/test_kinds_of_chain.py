@@ -7,9 +7,7 @@ import pytest
 from support.brute_force import check_against_brute_force
 from support.small_chains import PANEL, PARAMS, SERIES, Chain, hmm
 
-from scanflow._loops import closed_forms
-
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.slow_after(1)]
 
 TWO_PARENTS = np.array([[[4.0, 1.0], [1.0, 2.0]], [[1.0, 6.0], [3.0, 2.0]]])
 
@@ -274,11 +272,11 @@ def test_density_and_gradient_of_close_variants(model):
 @pytest.mark.parametrize(
     "model", [factorial, second_order, transitions_follow_an_input, plate_in_the_step]
 )
-def test_contraction_of_logarithmic_depth(model, monkeypatch):
-    monkeypatch.setattr(closed_forms, "prefers_depth", lambda: True)
+def test_contraction_of_logarithmic_depth(model, accelerator):
     check_against_brute_force(model, PARAMS, decode=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [0, 1, 2, 4])
 def test_enumerated_start_and_end_around_a_short_chain(length):
     check_against_brute_force(

@@ -59,6 +59,17 @@ def test_later_site_that_uses_a_value_of_the_summed_states(source):
     assert_refused(model, "total|flip")
 
 
+def test_state_that_turns_on_too_many_conditions():
+    def step(state, y):
+        new = flip()
+        for level in range(9):
+            new = jnp.where(y > level / 9, 1 - new, new)
+        numpyro.sample("y", dist.Normal(state), obs=y)
+        return new, None
+
+    assert_refused(lambda: sf.scan(step, 0, SERIES), "'flip' turns on more than 8 conditions")
+
+
 def test_joint_state_too_large_gives_its_size():
     def step(previous, y):
         tables = [jax.nn.softmax(jnp.eye(10))[state] for state in previous]

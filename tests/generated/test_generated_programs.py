@@ -7,11 +7,13 @@ SCANFLOW_EXTRA_SEEDS to a number to run that many more programs on each spine.
 import os
 import random
 
+import jax
+import numpy as np
 import pytest
 from support.program_generator import generate
 from support.program_oracle import Case
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.usefixtures("float64", "some_tuning"), pytest.mark.slow_after(1)]
 
 
 def seeds(count):
@@ -108,6 +110,7 @@ def test_while_loops(spine, seed):
         "map function scan",
     ],
 )
+@pytest.mark.slow
 def test_early_returns(spine, seed):
     check(spine, seed)
 
@@ -119,3 +122,34 @@ def test_early_returns(spine, seed):
 )
 def test_simulation(spine, seed):
     Case(generate(spine, seed)).check_simulation()
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.parametrize(
+    "spine",
+    [
+        "scan buffer",
+        "map buffer",
+        "scan cond buffer",
+        "scan lax",
+        "map scan lax",
+        "elementwise scan lax",
+    ],
+)
+def test_buffers_and_the_users_own_control_flow(spine, seed):
+    check(spine, seed)
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+@pytest.mark.parametrize("spine", ["scan", "plate_inside scan"])
+def test_strategies_agree_at_dead_entries_too(spine, seed, each_tuning):
+    cases = [
+        Case(generate(spine, seed + 1, strategy=x, families=["window"]))
+        for x in ("auto", "sequential")
+    ]
+    for case in cases:
+        case.check_simulation()
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-12),
+        *(x.simulated for x in cases),
+    )

@@ -28,6 +28,8 @@ from support.toy_models import (
 
 import scanflow as sf
 
+pytestmark = pytest.mark.slow_after(2)
+
 HANDLERS = {
     "scope": partial(handlers.scope, prefix="unit"),
     "scale": partial(handlers.scale, scale=2.5),

@@ -16,6 +16,8 @@ from support.toy_models import PANEL, XS, YS, T, ar1, ar1_joint, ar1_posterior, 
 
 import scanflow as sf
 
+pytestmark = pytest.mark.slow_after(2)
+
 KEY = jax.random.key(0)
 
 
@@ -56,6 +58,7 @@ def test_autoguides_find_the_posterior_mean(make_guide):
     np.testing.assert_array_less(np.abs(guide.median(result.params)["x"][:3] - mean), sd / 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make_guide",
     [autoguide.AutoIAFNormal, partial(autoguide.AutoDAIS, K=2)],

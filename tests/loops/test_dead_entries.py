@@ -51,6 +51,7 @@ def repeat_until(loops, make, stop_at, length=3):
     return loops.scan(step, None, np.arange(length))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("make", CONTINUOUS.values(), ids=CONTINUOUS)
 def test_a_dead_latent_is_standard_normal_when_unconstrained(make):
     run = assert_means_python(partial(repeat_until, make=make, stop_at=1))

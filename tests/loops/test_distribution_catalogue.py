@@ -48,6 +48,7 @@ def value_in_support(fn, v):
     return transform(jnp.resize(waves, transform.inverse_shape(fn.shape())))
 
 
+@pytest.mark.slow_after(5)
 @pytest.mark.parametrize("name", CLASS_NAMES)
 def test_stacked_terms_are_those_of_each_step(name):
     make = CATALOGUE[name]

@@ -43,6 +43,7 @@ def test_inner_loops_draw_afresh_in_every_outer_step():
     assert len(np.unique(simulate(lambda: sf.scan(outer, None, length=4)).values["x"])) == 16
 
 
+@pytest.mark.slow
 def test_three_levels_each_with_its_own_exit():
     def program(loops):
         def nest(depth, level, budget):

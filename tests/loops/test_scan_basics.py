@@ -151,6 +151,7 @@ def test_draws_are_independent_across_steps_sites_and_seeds():
     assert np.abs(correlations - np.eye(5)).max() < 4 / np.sqrt(2000)
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing_and_leaves_funsor_alone():
     script = """
 import inspect, sys

@@ -18,6 +18,8 @@ from support.brute_force import summed_log_density
 
 import scanflow as sf
 
+pytestmark = pytest.mark.slow_after(1)
+
 
 def summed(name, distribution):
     return numpyro.sample(name, distribution, infer={"enumerate": "parallel"})
@@ -52,6 +54,7 @@ def assert_same_moments(draws, expected, name):
 @pytest.mark.parametrize(
     "fit", ["stationary_2", "stationary_3", "free_initial_2", "free_initial_3"]
 )
+@pytest.mark.slow
 def test_earthquakes(fit, reference, float64):
     columns, fits = reference("earthquakes")
     fit = fits[fit]
@@ -75,6 +78,7 @@ def test_earthquakes(fit, reference, float64):
     assert_allclose(smoothed["state"], fit["smoothed"], atol=1e-8)
 
 
+@pytest.mark.slow
 def test_hamilton_gnp(reference, float64):
     columns, fit = reference("hamilton_gnp")
     growth = jnp.asarray(columns["growth"])
@@ -100,6 +104,7 @@ def test_hamilton_gnp(reference, float64):
 
     assert_allclose(log_likelihood, fit["published_log_likelihood"], rtol=0, atol=5e-6)
     assert_allclose(smoothed["state"][:, 1], fit["smoothed_state_1"], atol=1e-8)
+    assert_allclose(sf.filter(model, {})["state"][:, 1], fit["filtered_state_1"], atol=1e-8)
 
 
 def capture_recapture(columns, survival, detection):

@@ -8,8 +8,9 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import plate, sample
+from numpyro.infer import NUTS, init_to_feasible
 from numpyro.infer.util import log_density
-from support.runs import assert_close, each_strategy, simulate
+from support.runs import assert_close, each_strategy, fit, simulate
 
 import scanflow as sf
 
@@ -68,6 +69,27 @@ def rossi(reference):
     arrested = (WEEKS == columns["week"][:, None]) * columns["arrest"][:, None]
     assert np.isnan(employed).sum() == employed.size - expected["n_person_weeks"]
     return (covariates, employed, np.where(np.isnan(employed), np.nan, arrested)), expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [everyone_at_once, person_by_person])
+def test_rossi_after_the_fit(form, rossi, optimised):
+    arviz = pytest.importorskip("arviz")
+    (covariates, employed, arrested), expected = rossi
+    # A replicate may outlast an arrest, so everybody keeps their last job.
+    last = np.minimum(np.arange(52), np.isfinite(employed).sum(1, keepdims=True) - 1)
+    people = covariates, np.take_along_axis(employed, last, 1), arrested
+
+    def model():
+        form(people, sample("theta", dist.Normal(0, 10).expand([10]).to_event(1)), link="logit")
+
+    mcmc = fit(NUTS(model, dense_mass=True, init_strategy=init_to_feasible), draws=400)
+    posterior, key = sf.Posterior(model, mcmc), jax.random.key(0)
+    loo = arviz.loo(posterior.to_arviz(key), pointwise=True)
+    assert loo.n_data_points == expected["n_person_weeks"] and loo.pareto_k.max() < 0.7
+    unit = "people" if form is everyone_at_once else "unit"
+    assert arviz.loo(posterior.to_arviz(key, unit=unit)).n_data_points == 432
+    assert 105 < posterior.replicate(key)["arrested"].sum((1, 2)).mean() < 120
 
 
 def in_order(table):

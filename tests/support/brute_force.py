@@ -47,7 +47,7 @@ class Path(PythonFlow):
         super().__init__(np)
         self.params, self.choices = params, choices
         self.log_joint, self.counted = 0.0, True
-        self.visits = []
+        self.visits, self.terms = [], {}
 
     def Categorical(self, probs):
         return Finite(range(len(probs)), probs)
@@ -75,6 +75,8 @@ class Path(PythonFlow):
             value = fn.values[option]
             log_prob = math.log(fn.probs[option]) if fn.probs[option] > 0 else -math.inf
         self.log_joint += log_prob if self.counted else 0.0
+        if obs is not None:
+            self.terms[name, self.position] = log_prob
         return value
 
     def _choose(self, name, values):

@@ -32,6 +32,15 @@ class ScanflowFlow:
     def read(self, datum):
         return datum
 
+    def buffer(self, capacity):
+        return scanflow.Buffer.empty(capacity, 0.0)
+
+    def append(self, buffer, item, when):
+        return buffer.append(item, when)
+
+    def items(self, buffer, capacity):
+        return buffer.data
+
     def broadcast(self, f, xs):
         """Run `f` once on all rows of `xs`, which it finds along the last axis."""
         return f(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), xs))
@@ -71,6 +80,15 @@ class PythonFlow:
     def plate(self, name, size):
         # `broadcast` hands over one element at a time, so there is no axis to declare.
         return nullcontext()
+
+    def buffer(self, capacity):
+        return []
+
+    def append(self, buffer, item, when):
+        return [*buffer, item] if when else buffer
+
+    def items(self, buffer, capacity):
+        return self.np.array([*buffer, *[0.0] * capacity][:capacity])
 
     def holds(self, pred):
         return bool(pred)

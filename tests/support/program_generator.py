@@ -181,6 +181,14 @@ class Generator:
     def plate_inside(self, spine, place):
         return self.population(spine, place, "broadcast", plate_inside=True)
 
+    def lax(self, spine, place):
+        return st.Handled(
+            "scale", 1.0, (st.LaxCode(self.datum("rounds", place)), *self.block(spine, place))
+        )
+
+    def buffer(self, spine, place):
+        return st.Collect(self.datum("start", place), self.random.choice([2, 7]))
+
     def scale(self, spine, place):
         return st.Handled("scale", self.random.uniform(0.3, 3), self.block(spine, place))
 

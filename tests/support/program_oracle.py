@@ -186,7 +186,7 @@ class Case:
     def check_simulation(self):
         """Python, given scanflow's draws, reaches the same entries with the same values."""
         simulate = jax.jit(lambda key: handlers.seed(self.run_scanflow, key)(self.program))
-        got = jax.device_get(simulate(jax.random.key(0)))
+        got = self.simulated = jax.device_get(simulate(jax.random.key(0)))
         draws = {name: got[name][0] for name in self.latents}
         with handlers.substitute(data=unroll(draws, self.sites)):
             reached = self.run_python(PythonFlow())

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax import lax
 from numpyro import handlers
 
 FAMILIES = {
@@ -104,6 +105,38 @@ class ShiftRegister:
         level = jnp.asarray(state.level)[..., None]
         memory = jnp.broadcast_to(state.memory, (*level.shape[:-1], context.width))
         return state._replace(memory=jnp.concatenate([level, memory[..., :-1]], axis=-1))
+
+
+@dataclass(frozen=True)
+class LaxCode:
+    """The user's own branch, with a loop in it whose length depends on the data."""
+
+    datum: str
+
+    def run(self, context, state):
+        def halvings(x):
+            return lax.while_loop(lambda c: c[0] > 0.1, lambda c: (c[0] / 2, c[1] + 1), (x, 0))[1]
+
+        count = jnp.vectorize(lambda x: lax.cond(x > 0, halvings, lambda _: 0, x))
+        return state._replace(level=state.level + 0.1 * count(context.read(self.datum)))
+
+
+@dataclass(frozen=True)
+class Collect:
+    """A scan that appends to a buffer until its exit."""
+
+    datum: str
+    length: int
+
+    def run(self, context, state):
+        def step(carry, _):
+            level, kept = carry
+            context.flow.break_if(level > 1)
+            return (level + 0.4, context.flow.append(kept, level, jnp.sin(9 * level) > -0.5)), None
+
+        start = jnp.tanh(context.summary(state) + context.read(self.datum))
+        (_, kept), _ = context.flow.scan(step, (start, context.flow.buffer(3)), None, self.length)
+        return state._replace(level=context.flow.items(kept, 3) @ np.array([0.5, -0.3, 0.2]))
 
 
 @dataclass(frozen=True)

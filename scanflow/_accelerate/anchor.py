@@ -1,0 +1,158 @@
+"""Finding the path at which to approximate each whitened chain, and whether that would help.
+
+It is the path's mode at the parameters that maximise the Laplace approximation of their marginal.
+With its coordinates at zero, the accelerated model takes one Newton step from the anchor, and its
+density is that approximation; so one compiled gradient serves the whole search.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.infer.util import potential_energy
+from scipy import optimize
+
+from scanflow._accelerate import model as accelerated
+from scanflow._accelerate.study import Latent
+from scanflow._compat.jax_internals import QUICK_TO_COMPILE
+from scanflow._compat.numpyro_internals import Message
+from scanflow._marginal.accelerator import Acceleration, Accelerator, Anchor
+from scanflow._marginal.gaussian.whitening import SEARCH, Progress
+from scanflow._sites.record import full_shape
+from scanflow._tracing.frame import isolated
+from scanflow._types import Array
+
+_STARTS, _ROUNDS, _NEWTON_STEPS, _HALVINGS, _CLIMBING_STEPS = 5, 25, 50, 30, 20
+_SETTLED = 0.02  # a change in log density that no longer matters
+# Where the data leave less than this share of a centred shock's variance, it mixes as written.
+_PINNED = 0.1
+
+
+class _Point(NamedTuple):
+    potential: float
+    gradient: np.ndarray
+    merit: float  # minus the joint log density of the path
+    progress: dict[str, Progress]
+
+    @property
+    def anchors(self) -> dict[str, Anchor]:
+        return {name: progress.path for name, progress in self.progress.items()}
+
+
+def find_anchors(
+    model: Callable[[], object],
+    plan: Acceleration,
+    latents: Mapping[str, Latent],
+    shapes: Mapping[str, Anchor],
+) -> dict[str, Progress] | None:
+    """`latents` are those of the accelerated model. None if no finite path was found."""
+    white = {name + "_white" for name, method in plan.methods.items() if method == "whiten"}
+    shape_of = {name: x.unconstrained_shape for name, x in latents.items()}
+    zeros = {
+        name: np.zeros(x, jnp.result_type(float)) for name, x in shape_of.items() if x is not None
+    }
+    free = {name: x for name, x in zeros.items() if name not in white}
+    ends = np.cumsum([x.size for x in free.values()], dtype=int)
+
+    def held(site: Message) -> Array | None:
+        """No whitened chain depends on a discrete latent, so any value will do."""
+        if site["type"] == "sample" and site["value"] is None and site["fn"].support.is_discrete:
+            return site["fn"].support.feasible_like(jnp.zeros(full_shape(site), int))
+        return None
+
+    def potential(flat: Array, anchors: dict[str, Anchor], damping: Array) -> tuple[Array, dict]:
+        def prepare(accelerator: Accelerator) -> None:
+            accelerator.damping = damping
+
+        point = {
+            name: flat[end - x.size : end].reshape(x.shape)
+            for (name, x), end in zip(free.items(), ends, strict=True)
+        }
+        with isolated(), handlers.seed(rng_seed=0), handlers.trace() as trace:
+            fast = handlers.substitute(accelerated.run, substitute_fn=held)
+            energy = potential_energy(
+                fast, (model, replace(plan, anchors=anchors), prepare), {}, zeros | point
+            )
+        return energy, {name: trace[name + SEARCH]["value"] for name in anchors}
+
+    # It runs some hundreds of times, so compiling is most of its cost.
+    compiled = jax.jit(
+        jax.value_and_grad(potential, has_aux=True), compiler_options=QUICK_TO_COMPILE
+    )
+
+    def evaluate(flat: np.ndarray, anchors: dict[str, Anchor], damping: float) -> _Point:
+        kind = jnp.result_type(float)
+        (energy, progress), gradient = jax.device_get(
+            compiled(flat.astype(kind), anchors, np.asarray(damping, kind))
+        )
+        merit = energy - sum(x.log_precisions.sum() for x in progress.values()) / 2
+        if not np.isfinite(merit):
+            energy = merit = np.inf
+        return _Point(float(energy), gradient.astype(float), float(merit), progress)
+
+    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), dict(shapes))
+    random = np.random.default_rng(0)
+    for attempt in range(_STARTS):
+        flat = random.uniform(-2, 2, ends[-1:].sum()) * (attempt > 0)
+        starts = (evaluate(flat, blank, damping) for damping in (0, 1))
+        start = min(starts, key=lambda point: point.merit)
+        if np.isfinite(start.merit):
+            return _climb(evaluate, flat, start).progress
+    return None
+
+
+def _climb(evaluate: Callable[..., _Point], flat: np.ndarray, point: _Point) -> _Point:
+    """Take turns: the path's mode at these parameters, and better parameters near them."""
+    point = _mode(evaluate, flat, point)
+    radius = 1 + np.zeros_like(flat)
+    for _ in range(_ROUNDS * bool(flat.size)):
+        anchors, ceiling = point.anchors, point.potential + 10 * (1 + abs(point.potential))
+
+        def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+            found = evaluate(x, anchors, 1)  # noqa: B023
+            is_fine = found.potential < ceiling and np.isfinite(found.gradient).all()  # noqa: B023
+            return (found.potential, found.gradient) if is_fine else (ceiling, np.zeros_like(x))  # noqa: B023
+
+        bounds = optimize.Bounds(flat - radius, flat + radius)
+        options = {"maxiter": _CLIMBING_STEPS, "ftol": 1e-6}
+        better = optimize.minimize(
+            objective, flat, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+        ).x
+        moved = evaluate(better, anchors, 1)
+        if not np.isfinite(moved.merit):
+            break
+        moved = _mode(evaluate, better, moved)
+        gain = point.potential - moved.potential
+        if gain > 0:
+            # A parameter on a large scale keeps running into its bound.
+            radius = np.where(np.abs(better - flat) > 0.99 * radius, 2 * radius, radius)
+            flat, point = better, moved
+        if gain < _SETTLED:
+            break
+    return point
+
+
+def _mode(evaluate: Callable[..., _Point], flat: np.ndarray, point: _Point) -> _Point:
+    for _ in range(_NEWTON_STEPS):
+        trials = (evaluate(flat, point.anchors, 0.5**i) for i in range(_HALVINGS))  # noqa: B023
+        better = next((trial for trial in trials if trial.merit <= point.merit + _SETTLED), None)
+        if better is None:
+            break
+        gain, point = point.merit - better.merit, better
+        if gain < _SETTLED:
+            break
+    return point
+
+
+def reason_to_leave(progress: Progress) -> str | None:
+    """Why the chain should mix well as it is written, by how much the data narrow its shocks."""
+    left = np.exp(-progress.log_precisions[progress.counts.astype(bool)])
+    if progress.is_centred.any() and left.size and left.mean() < _PINNED:
+        return "the data pin each entry down, so it mixes well as written"
+    if not progress.is_centred.any() and (1 - left).sum() < 1:
+        return "the data say little about it, so it mixes well as written"
+    return None

@@ -1,0 +1,156 @@
+"""`observe`: an observed site whose data may have gaps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution
+from numpyro.primitives import Messenger
+
+from scanflow._compat import jax_internals, numpyro_internals
+from scanflow._compat.numpyro_internals import Message
+from scanflow._control.errors import user_facing
+from scanflow._ir.trees import fits, is_float, where
+from scanflow._sites.gaps import Completion, Marginal, as_support_type, has_marginals
+from scanflow._sites.layers import unwrapped, with_event_axes
+from scanflow._sites.record import Site, notes_of
+from scanflow._tracing.frame import FRAMES, Context, Frame
+from scanflow._tracing.masks import as_predicate
+from scanflow._tracing.region import Closing, Outcome, conclude, stage_body
+from scanflow._types import Array, Mask
+
+IMPUTED = "_imputed"
+
+
+@user_facing
+def observe(
+    name: str,
+    fn: Distribution,
+    value: ArrayLike | None,
+    *,
+    missing: ArrayLike | None = None,
+    impute: bool = False,
+) -> Array:
+    """`numpyro.sample(name, fn, obs=value)`, for data with gaps. For each batch entry it means::
+
+        if not missing:
+            return sample(name, fn, obs=value)
+        if impute:
+            return sample(f"{name}_imputed", fn)
+        return value
+
+    An event that is partly missing is scored by its marginal, if its coordinates are independent
+    or its law is multivariate normal or Student t.
+
+    >>> import jax.numpy as jnp, numpyro, numpyro.distributions as dist, scanflow as sf
+    >>> with numpyro.handlers.trace() as trace:
+    ...     _ = sf.observe("y", dist.Normal(), jnp.array([0.3, jnp.nan]))
+    >>> sf.live(trace["y"]).tolist()
+    [True, False]
+
+    Args:
+        value: The data, or None to draw the site.
+        missing: Where the gaps are, with the shape of `value` or of its batch. By default, at NaN.
+        impute: Make each gap a latent, so that later steps can use its value.
+    """
+    if not isinstance(fn, Distribution):
+        raise TypeError(f"site '{name}': sf.observe takes a distribution, but got {fn!r}.")
+    if value is None:
+        return numpyro.sample(name, fn)
+    if not numpyro_internals.STACK:
+        return jnp.asarray(value)
+    if FRAMES:
+        return _observe(name, fn, value, missing, impute)
+
+    def body(frame: Frame) -> tuple[Array, list[Site]]:
+        return _observe(name, fn, value, missing, impute), Closing(frame).sites()
+
+    context = Context("sf.observe", "branch")
+    staged = stage_body(context, body)
+    return conclude(
+        context, lambda: Outcome(*staged.program.run({}, staged.result, in_loop=True), [])
+    )
+
+
+def _observe(
+    name: str, fn: Distribution, data: ArrayLike, marked: ArrayLike | None, impute: bool
+) -> Array:
+    value, event = jnp.asarray(data), tuple(range(-fn.event_dim, 0))
+    missing = _missing(name, fn, value, marked)
+    known = _as_known(data if marked is None else marked)
+    if known is not None:
+        known = np.isnan(known) if marked is None else known.astype(bool)
+        if not (known.any() or impute):
+            return numpyro.sample(name, fn, obs=as_support_type(fn, value))
+    is_partial = bool(event) and (marked is None or np.ndim(marked) == value.ndim)
+    if is_partial and known is not None:
+        is_partial = bool((known.any(event) != known.all(event)).any())
+        if is_partial and not has_marginals(fn):
+            raise ValueError(
+                f"site '{name}': an event of {type(unwrapped(fn)).__name__} is partly missing, but "
+                "only independent coordinates and the multivariate normal and Student t have exact "
+                "marginals. Mark the whole event as missing, or observe its parts one by one."
+            )
+
+    marginal = Marginal(fn, missing)
+    shown = where(missing, jnp.nan, value) if is_partial else as_support_type(fn, value)
+    with _Present(name, ~missing.all(event)) as observed:
+        seen = numpyro.sample(name, marginal if is_partial else fn, obs=shown)
+    if observed.fills_gaps:
+        return seen
+    if not impute:
+        return where(missing, value, seen)
+    fills_part = is_partial and has_marginals(fn)
+    law = Completion(marginal, shown) if fills_part else fn.expand(marginal.batch_shape)
+    infer = {"enumerate": "parallel"} if law.has_enumerate_support else {}
+    with _Present(name + IMPUTED, missing.any(event)):
+        return where(missing, numpyro.sample(name + IMPUTED, law, infer=infer), seen)
+
+
+def _missing(name: str, fn: Distribution, value: Array, marked: ArrayLike | None) -> Mask:
+    if marked is None:
+        return jnp.isnan(value) if is_float(value) else jnp.zeros(value.shape, bool)
+    missing = as_predicate(marked, f"`missing` at site '{name}'")
+    if missing.ndim < value.ndim:
+        missing = with_event_axes(missing, fn.event_dim)
+    if not fits(missing.shape, jnp.broadcast_shapes(value.shape, fn.shape())):
+        raise ValueError(
+            f"site '{name}': `missing` must have the shape of the data, {value.shape}, or of their "
+            f"batch, but has shape {np.shape(marked)}. Pass one step's mask, through `xs`."
+        )
+    return jnp.broadcast_to(missing, jnp.broadcast_shapes(missing.shape, value.shape))
+
+
+def _as_known(value: ArrayLike) -> np.ndarray | None:
+    """All that `value` is at any step, if it is concrete or a row of concrete data."""
+    for frame in reversed(FRAMES):
+        value = next((whole for row, whole in frame.series.values() if row is value), value)
+    is_spread = (
+        isinstance(value, jax.Array)
+        and not jax_internals.is_tracer(value)
+        and len(value.devices()) > 1
+    )
+    return None if jax_internals.is_tracer(value) or is_spread else np.asarray(value)
+
+
+class _Present(Messenger):
+    """Says which entries of one site count."""
+
+    def __init__(self, name: str, present: Mask) -> None:
+        super().__init__()
+        self._name, self._present = name, present
+        self._message: Message = {}
+
+    def __enter__(self) -> "_Present":
+        super().__enter__()
+        return self
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "sample" and msg["name"] == self._name:
+            notes_of(msg).present, self._message = self._present, msg
+
+    @property
+    def fills_gaps(self) -> bool:
+        """Whether a handler has had the site drawn, at its gaps too."""
+        return notes_of(self._message).present is None

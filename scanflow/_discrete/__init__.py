@@ -1,1 +1,0 @@
-"""Summing out and decoding the discrete latents of a loop."""

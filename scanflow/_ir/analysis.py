@@ -1,0 +1,146 @@
+"""Carrying a fact about each value through a graph, and through the bodies of its nodes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from scanflow._compat import jax_internals
+from scanflow._ir.concrete import constant_value
+from scanflow._ir.graph import Graph, Node, Var, ancestry
+from scanflow._ir.traits import Trait
+
+Fact = TypeVar("Fact")
+
+
+class Analysis(ABC, Generic[Fact]):
+    """A fact says how a value depends on some sources; None means that it does not."""
+
+    @abstractmethod
+    def transfer(self, graph: Graph, node: Node, facts: list[Fact | None]) -> list[Fact | None]:
+        """The facts of the outputs of a node without bodies, some of whose inputs have one."""
+
+    @abstractmethod
+    def join(self, first: Fact, second: Fact) -> Fact:
+        """The fact of a value that may be either of two."""
+
+    @abstractmethod
+    def steered(self, node: Node, predicate: Fact, output: Var) -> Fact | None:
+        """The fact of the output of a branch or a loop whose course `predicate` decides."""
+
+    def over_steps(self, fact: Fact) -> Fact:
+        """The fact of any row of an array."""
+        return fact
+
+    def at_every_step(self, fact: Fact, stacked: Var) -> Fact:
+        return fact
+
+    def either(self, first: Fact | None, second: Fact | None) -> Fact | None:
+        if first is None or second is None:
+            return second if first is None else first
+        return self.join(first, second)
+
+    def run(
+        self, graph: Graph, sources: Mapping[Var, Fact | None], targets: Sequence[Var]
+    ) -> list[Fact | None]:
+        env = dict(sources)
+        for node in ancestry(targets, sources, value_inputs)[0]:
+            facts = [env.get(var) for var in value_inputs(node)]
+            if all(fact is None for fact in facts):
+                continue
+            if node.has(Trait.PASSES_ON):
+                results = facts
+            elif self.enters(node):
+                results = self._through_bodies(graph, node, facts)
+            else:
+                results = self.transfer(graph, node, facts)
+            env.update(zip(node.outputs, results, strict=True))
+        return [env.get(var) for var in targets]
+
+    def enters(self, node: Node) -> bool:
+        return node.has(Trait.CALLS)
+
+    def settle(
+        self,
+        graph: Graph,
+        sources: Mapping[Var, Fact | None],
+        updates: Sequence[tuple[Var, Var]],
+    ) -> dict[Var, Fact | None]:
+        """`sources`, once each `old` of the pairs `updates` has taken in its `new` many times."""
+        facts = dict(sources)
+        # A pass can only add to a fact, and facts are finite.
+        while True:
+            results = self.run(graph, facts, [new for _, new in updates])
+            pairs = zip(updates, results, strict=True)
+            grown = {old: self.either(facts.get(old), fact) for (old, _), fact in pairs}
+            if all(np.array_equal(x, facts.get(old)) for old, x in grown.items()):  # type: ignore[arg-type]
+                return facts | grown
+            facts |= grown
+
+    def _through_bodies(
+        self, graph: Graph, node: Node, facts: list[Fact | None]
+    ) -> list[Fact | None]:
+        params, operands = node.eqn.params, list(zip(node.inputs, facts, strict=True))
+        if node.name == "scan":
+            return self._through_scan(graph, node, operands)
+        results: list[Fact | None] = [None] * len(node.outputs)
+        if node.name == "cond":
+            predicate = facts[0]
+            for branch in params["branches"]:
+                body, sources = _entered(graph, branch, operands[1:])
+                results = list(map(self.either, results, self.run(body, sources, body.outputs)))
+        elif node.name == "while":
+            tests, held = params["cond_nconsts"], params["body_nconsts"]
+            body, sources = _entered(graph, params["body_jaxpr"], operands[tests:], held)
+            carry = body.inputs[held:]
+            settled = self.settle(body, sources, list(zip(carry, body.outputs, strict=True)))
+            results = [settled[var] for var in carry]
+            last = [*operands[:tests], *zip(carry, results, strict=True)]
+            test, sources = _entered(graph, params["cond_jaxpr"], last, tests)
+            (predicate,) = self.run(test, sources, test.outputs)
+        else:
+            body, sources = _entered(graph, jax_internals.called_body(node.eqn), operands)
+            return self.run(body, sources, body.outputs)
+        if predicate is None:
+            return results
+        steered = (self.steered(node, predicate, var) for var in node.outputs)
+        return list(map(self.either, results, steered))
+
+    def _through_scan(
+        self, graph: Graph, node: Node, operands: list[tuple[Var, Fact | None]]
+    ) -> list[Fact | None]:
+        held, carried = jax_internals.scan_layout(node.eqn)
+        rows = [(v, x if x is None else self.over_steps(x)) for v, x in operands[held + carried :]]
+        arguments = operands[: held + carried] + rows
+        body, sources = _entered(graph, node.eqn.params["jaxpr"], arguments, held)
+        carry = body.inputs[held : held + carried]
+        settled = self.settle(body, sources, list(zip(carry, body.outputs, strict=False)))
+        emitted = self.run(body, settled, body.outputs[carried:])
+        pairs = zip(emitted, node.outputs[carried:], strict=True)
+        stacked = [x if x is None else self.at_every_step(x, var) for x, var in pairs]
+        return [settled[var] for var in carry] + stacked
+
+
+def _entered(
+    outer: Graph,
+    jaxpr: jax_internals.Jaxpr,
+    operands: Sequence[tuple[Var, Fact | None]],
+    held: int | None = None,
+) -> tuple[Graph, dict[Var, Fact | None]]:
+    """A body's graph and sources. Of its first `held` inputs, it knows the constant indices."""
+    body = Graph(jaxpr)
+    for inner, (var, fact) in list(zip(body.inputs, operands, strict=True))[:held]:
+        is_index = fact is None and jax_internals.is_integer(var.aval)
+        if is_index and (value := constant_value(outer, var)) is not None:
+            body.constants[inner] = value
+    return body, {var: fact for var, (_, fact) in zip(body.inputs, operands, strict=True)}
+
+
+def value_inputs(node: Node) -> list[Var]:
+    """The inputs that a node's live values depend on: not the mask of a guard or a gate."""
+    if node.has(Trait.BOOKKEEPING):
+        return []
+    if node.has(Trait.PASSES_ON):
+        return node.inputs[1:] if node.name == "reuse" else node.inputs[:1]
+    return node.inputs

@@ -1,0 +1,33 @@
+"""What depends on what, across the steps of a loop. An update is a leaf's old and new value."""
+
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from scanflow._ir.graph import Graph, Node, Var, ancestry
+
+Updates = Sequence[tuple[Var, Var]]
+
+
+def upstream(
+    updates: Updates,
+    targets: Iterable[Var],
+    known: Container[Var] = (),
+    inputs_of: Callable[[Node], Sequence[Var]] = lambda node: node.inputs,
+) -> set[Var]:
+    """The inputs, at this step or any earlier one, from which `targets` are computed."""
+    sources = set(ancestry(targets, known, inputs_of)[1])
+    while True:
+        news = [new for old, new in updates if old in sources]
+        earlier = ancestry(news, known, inputs_of)[1]
+        if sources.issuperset(earlier):
+            return sources
+        sources.update(earlier)
+
+
+def downstream(
+    graph: Graph, updates: Updates, sources: Iterable[Var], known: Container[Var] = ()
+) -> set[Var]:
+    """The values that `sources` reach, at this step or any later one."""
+    reached = graph.descendants(sources, known)
+    while olds := [old for old, new in updates if new in reached and old not in reached]:
+        reached = graph.descendants([*reached, *olds], known)
+    return reached

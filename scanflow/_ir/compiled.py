@@ -1,0 +1,44 @@
+"""Running a piece of traced code as one compiled program, which is kept for the next like it.
+
+Outside `jit`, JAX compiles each operation by itself, at tens of milliseconds apiece. The code is
+traced every time, and all the arrays that it reads become arguments. A program is found again by
+its whole text, so it can never stand for other code, handlers or data.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+import jax
+
+from scanflow._compat import jax_internals
+from scanflow._ir.graph import cost_of, trace_arrays
+from scanflow._tuning import tuning
+
+T = TypeVar("T")
+
+MOST_PROGRAMS = 64
+_programs: OrderedDict[Hashable, Callable] = OrderedDict()
+
+
+def compiled(fn: Callable[[], T]) -> T:
+    """`fn()`, which may return any objects with arrays in them. Under `jit` it is just a call."""
+    if jax_internals.is_staging():
+        return fn()
+    jaxpr, template = trace_arrays(fn)
+    constants = jax_internals.open_jaxpr(jaxpr)[1]
+    is_light = (
+        sum(map(cost_of, jax_internals.open_jaxpr(jaxpr)[0].eqns)) < tuning().worth_optimising
+    )
+    is_transformed = any(map(jax_internals.is_tracer, constants))
+    # JAX refuses options under `grad`.
+    options = jax_internals.QUICK_TO_COMPILE if is_light and not is_transformed else {}
+    program: Callable = jax.jit(jax_internals.as_function(jaxpr), compiler_options=options)
+    try:
+        key = bool(options), jax_internals.fingerprint(jaxpr, is_transformed)
+    except jax_internals.Incomparable:
+        return template.fill(program(*constants))
+    program = _programs[key] = _programs.pop(key, program)
+    if len(_programs) > MOST_PROGRAMS:
+        _programs.popitem(last=False)
+    return template.fill(program(*constants))

@@ -1,0 +1,67 @@
+"""Proving which sources a value depends on, and that it is affine in them."""
+
+from scanflow._compat import jax_internals
+from scanflow._ir.analysis import Analysis
+from scanflow._ir.graph import Graph, Node, Var
+from scanflow._ir.traits import Trait, index_positions
+from scanflow._ir.trees import is_float
+
+Sources = frozenset[str]
+
+
+class Dependence(Analysis[Sources]):
+    """The fact of a value is the names of the sources that it reads."""
+
+    def join(self, first: Sources, second: Sources) -> Sources:
+        return first | second
+
+    def steered(self, node: Node, predicate: Sources, output: Var) -> Sources:
+        return predicate
+
+    def transfer(
+        self, graph: Graph, node: Node, facts: list[Sources | None]
+    ) -> list[Sources | None]:
+        return [frozenset().union(*filter(None, facts))] * len(node.outputs)
+
+
+class Affinity(Dependence):
+    """Also finds, for each source, the first operation that is not affine in it."""
+
+    def __init__(self) -> None:
+        self.culprits: dict[str, Node] = {}
+
+    def _blame(self, sources: Sources | None, node: Node) -> None:
+        for name in sorted(sources or ()):
+            self.culprits.setdefault(name, node)
+
+    def enters(self, node: Node) -> bool:
+        # Coefficients are read off by differentiation, so a derivative must be the true one.
+        is_opaque = node.name in jax_internals.CUSTOM_DERIVATIVE or node.name == "while"
+        return super().enters(node) and not is_opaque
+
+    def steered(self, node: Node, predicate: Sources, output: Var) -> Sources:
+        self._blame(predicate, node)
+        return predicate
+
+    def transfer(
+        self, graph: Graph, node: Node, facts: list[Sources | None]
+    ) -> list[Sources | None]:
+        keeps_precision = all(is_float(var) and var.dtype.itemsize >= 4 for var in node.outputs)
+        if not keeps_precision:
+            nonlinear = facts
+        elif node.has(Trait.LINEAR):
+            nonlinear = facts[index_positions(node.name)]
+        elif node.name == "div":
+            nonlinear = facts[1:]
+        elif node.name == "triangular_solve":
+            nonlinear = facts[:1]
+        elif node.has(Trait.BILINEAR):
+            # Of two series that multiply each other, one can be integrated out given the other.
+            first, second = facts
+            nonlinear = [(first & second) or second] if first and second else []
+        else:
+            is_identity = node.name == "integer_pow" and node.eqn.params["y"] == 1
+            nonlinear = [] if is_identity else facts
+        for sources in nonlinear:
+            self._blame(sources, node)
+        return super().transfer(graph, node, facts)

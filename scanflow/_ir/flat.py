@@ -1,0 +1,83 @@
+"""Users' pytrees as lists of arrays, and the least type that two arrays can share."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from scanflow._compat.jax_internals import Aval, now_if_possible
+from scanflow._ir.trees import is_explicitly_sharded
+from scanflow._types import Array
+
+
+@dataclass(frozen=True)
+class Layout:
+    structure: Any
+    paths: list[str]
+    types: list[Any]
+
+
+class Flat(NamedTuple):
+    leaves: list[Any]
+    layout: Layout
+
+    def tree(self) -> Any:
+        return jax.tree.unflatten(self.layout.structure, self.leaves)
+
+
+def flatten(tree: Any, what: str) -> Flat:
+    """`what` is the name by which errors call the tree."""
+    pairs, structure = jax.tree.flatten_with_path(tree)
+    paths = [what + jax.tree_util.keystr(path) for path, _ in pairs]
+    leaves = [_as_array(leaf, path) for path, (_, leaf) in zip(paths, pairs, strict=True)]
+    return Flat(leaves, Layout(structure, paths, list(map(jax.typeof, leaves))))
+
+
+def _as_array(leaf: Any, path: str) -> Array:
+    try:
+        with now_if_possible():
+            return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{path} must be an array or a number, but is {type(leaf).__name__}. Convert it with "
+            "jnp.asarray, or keep it outside and refer to it from the function."
+        ) from None
+
+
+def describe(structure: Any) -> str:
+    """A pytree's structure, for an error message."""
+    return str(structure).removeprefix("PyTreeDef(").removesuffix(")").replace("*", "array")
+
+
+def common_type(first: Aval, second: Aval) -> Aval | None:
+    """The least type to which both broadcast and cast; None if there is none."""
+    found = _common_unsharded_type(first, second)
+    sharded = next(filter(is_explicitly_sharded, (first, second)), None)
+    if found is None or sharded is None:
+        return found
+    spec = jax.P(*[None] * (found.ndim - sharded.ndim), *sharded.sharding.spec)
+    return found.update(sharding=sharded.sharding.update(spec=spec))
+
+
+def _common_unsharded_type(first: Aval, second: Aval) -> Aval | None:
+    pairs = list(zip(reversed(first.shape), reversed(second.shape), strict=False))
+    if any(a != b and (1 not in (a, b) or 0 in (a, b)) for a, b in pairs):
+        return None
+    shape = jnp.broadcast_shapes(first.shape, second.shape)
+    if first.dtype == second.dtype:
+        return Aval(shape, first.dtype, weak_type=first.weak_type and second.weak_type)
+    if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in (first, second)):
+        return None
+    with jax.numpy_dtype_promotion("standard"):
+        kinds = (x.dtype.type(0).item() if x.weak_type else x.dtype for x in (first, second))
+        dtype, weak_type = jax.dtypes.result_type(*kinds, return_weak_type_flag=True)
+    return Aval(shape, dtype, weak_type=weak_type)
+
+
+def cast(value: Array, to: Aval) -> Array:
+    if value.dtype != to.dtype:
+        value = value.astype(to.dtype)
+    if is_explicitly_sharded(to):
+        return jax.sharding.reshard(jnp.broadcast_to(value, to.shape), to.sharding)
+    return value if value.shape == to.shape else jnp.broadcast_to(value, to.shape)

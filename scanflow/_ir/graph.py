@@ -1,0 +1,216 @@
+"""A traced function as a flat dataflow graph, any part of which can be evaluated."""
+
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from scanflow._compat import jax_internals
+from scanflow._ir.traits import Trait, index_positions, traits_of
+from scanflow._ir.trees import Template, is_float
+from scanflow._types import Array, Shaped, Tensor
+
+_input_p = jax_internals.define_source("scanflow_input")
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Var:
+    aval: Any  # JAX has no public type for all that a value can be
+    node: "Node | None" = field(default=None, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.aval.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False)
+class Node:
+    eqn: jax_internals.Equation = field(repr=False)
+    position: int
+    inputs: list[Var]
+    outputs: list[Var]
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.eqn.effects)
+
+    @property
+    def place(self) -> str:
+        """Where the user wrote it, for a message."""
+        line = jax_internals.source_line(self.eqn)
+        return f" at {line}" if line else ""
+
+    def has(self, trait: Trait) -> bool:
+        return trait in traits_of(self.name)
+
+    @property
+    def index_operands(self) -> list[Var]:
+        return self.inputs[index_positions(self.name)]
+
+    @cached_property
+    def is_costly(self) -> bool:
+        """Whether it is worth keeping once computed, unlike work that XLA fuses."""
+        return not all(Trait.FUSES in traits_of(name) for name in self.primitives)
+
+    @cached_property
+    def runs_dead(self) -> bool:
+        """Whether it may be run, to no purpose, on the values of a dead step."""
+        safe = all(Trait.RUNS_DEAD in traits_of(name) for name in self.primitives)
+        return safe and not self.has_effects
+
+    @cached_property
+    def has_open_loop(self) -> bool:
+        """Whether it holds a `while` other than a random sampler's, which ends in a few rounds."""
+
+        def has_key(eqn: jax_internals.Equation) -> bool:
+            dtypes = (getattr(var.aval, "dtype", bool) for var in eqn.invars)
+            return any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
+
+        return any(e.primitive.name == "while" and not has_key(e) for e in _nested(self.eqn))
+
+    @cached_property
+    def primitives(self) -> frozenset[str]:
+        """The primitives that this node runs, those in its bodies included."""
+        return frozenset(eqn.primitive.name for eqn in _nested(self.eqn))
+
+    @cached_property
+    def cost(self) -> int:
+        """A rough count of arithmetic operations."""
+        return cost_of(self.eqn)
+
+    def bind(self, inputs: Sequence[Tensor]) -> Sequence[Array]:
+        return jax_internals.bind(self.eqn, inputs)
+
+
+def _nested(eqn: jax_internals.Equation) -> Iterator[jax_internals.Equation]:
+    yield eqn
+    for inner in jax_internals.inner_equations(eqn):
+        yield from _nested(inner)
+
+
+def cost_of(eqn: jax_internals.Equation) -> int:
+    size = max((math.prod(getattr(v.aval, "shape", ())) for v in eqn.outvars), default=0)
+    if eqn.primitive.name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        return size * math.prod(Var(eqn.invars[0].aval).shape[axis] for axis in contracted)
+    inner = sum(map(cost_of, jax_internals.inner_equations(eqn)))
+    return max(size, inner * eqn.params.get("length", 1))
+
+
+class Graph:
+    """The nodes of a jaxpr, with `jit` calls inlined so that dependencies are precise."""
+
+    def __init__(self, jaxpr: jax_internals.Jaxpr) -> None:
+        self.nodes: list[Node] = []
+        self.constants: dict[Var, Any] = {}
+        self.inputs = [Var(var.aval) for var in jax_internals.open_jaxpr(jaxpr)[0].invars]
+        self.outputs = self._inline(jaxpr, self.inputs)
+
+    def _inline(self, body: Any, arguments: Sequence[Var]) -> list[Var]:
+        jaxpr, consts = jax_internals.open_jaxpr(body)
+        env = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, consts, strict=True):
+            env[var] = self._constant(var.aval, value)
+
+        def read(atom: jax_internals.Atom) -> Var:
+            if isinstance(atom, jax_internals.Literal):
+                return self._constant(atom.aval, atom.val)
+            return env[atom]
+
+        for eqn in jaxpr.eqns:
+            inputs = [read(atom) for atom in eqn.invars]
+            if eqn.primitive.name == jax_internals.CALL:
+                outputs = self._inline(eqn.params["jaxpr"], inputs)
+            elif eqn.primitive is _input_p:
+                outputs = [Var(eqn.params["aval"])]
+            else:
+                node = Node(eqn, len(self.nodes), inputs, [])
+                outputs = node.outputs = [Var(var.aval, node) for var in eqn.outvars]
+                self.nodes.append(node)
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _constant(self, aval: object, value: Array) -> Var:
+        var = Var(aval)
+        self.constants[var] = value
+        return var
+
+    def descendants(self, sources: Iterable[Var], known: Container[Var] = ()) -> set[Var]:
+        """`sources` and what is computed from them, other than through the values `known`."""
+        reached = set(sources)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(var for var in node.outputs if var not in known)
+        return reached
+
+    @cached_property
+    def differentiable(self) -> set[Var]:
+        """The values that may have a derivative, or be computed from one that has."""
+        roots = {var for node in self.nodes for var in node.inputs if var.node is None}
+        concrete = {v for v, value in self.constants.items() if not jax_internals.is_tracer(value)}
+        return self.descendants(var for var in roots - concrete if is_float(var))
+
+
+def ancestry(
+    targets: Iterable[Var],
+    known: Container[Var] = (),
+    inputs_of: Callable[[Node], Sequence[Var]] = lambda node: node.inputs,
+) -> tuple[list[Node], list[Var]]:
+    """The nodes that compute `targets`, in order, and the values that they start from."""
+    nodes: dict[Node, None] = {}
+    sources: dict[Var, None] = {}
+    pending = list(targets)
+    while pending:
+        var = pending.pop()
+        if var.node is None or var in known:
+            sources[var] = None
+        elif var.node not in nodes:
+            nodes[var.node] = None
+            pending.extend(inputs_of(var.node))
+    return sorted(nodes, key=lambda node: node.position), list(sources)
+
+
+def new_input(like: Shaped) -> Array:
+    """An input of the graph being staged. A handler can ask for one at any time."""
+    if isinstance(like, jax.Array):
+        like = jax.typeof(like)
+    if not isinstance(like, jax_internals.Aval):
+        like = jax_internals.Aval(like.shape, like.dtype)
+    return _input_p.bind(aval=like)
+
+
+def trace_arrays(fn: Callable[[], T]) -> tuple[jax_internals.Jaxpr, Template[T]]:
+    """The jaxpr of a function that returns any objects with arrays in them, and those objects."""
+    templates = []
+
+    def body() -> list[Array]:
+        template, leaves = Template.split(fn())
+        templates.append(template)
+        return leaves
+
+    return jax.make_jaxpr(body)(), templates[0]
+
+
+def stage(fn: Callable[[], T]) -> tuple[Graph, T]:
+    """The graph of `fn()`, and its result with a `Var` in the place of each array."""
+    jaxpr, template = trace_arrays(fn)
+    graph = Graph(jaxpr)
+    return graph, template.fill(graph.outputs)

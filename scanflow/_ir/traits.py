@@ -1,0 +1,112 @@
+"""What scanflow may assume of each JAX primitive.
+
+A trait is a permission. A primitive that is not listed has none: it runs one live step at a time,
+mixes all its elements, and is not linear.
+"""
+
+from enum import Flag, auto
+
+
+class Trait(Flag):
+    NONE = 0
+    # It ends, soon and with no other consequence, whatever values it is given.
+    RUNS_DEAD = auto()
+    # XLA fuses it with its neighbours, so that computing it twice costs little.
+    FUSES = auto()
+    # Its derivative multiplies by no operand, so a NaN operand cannot reach a cotangent.
+    STEADY = auto()
+    # Each element of its result comes from the same element of its broadcast operands.
+    ELEMENTWISE = auto()
+    # Each element of its result is a copy of one of its data.
+    MOVES = auto()
+    # It is linear in all its data together, or in any one operand with the others held.
+    LINEAR = auto()
+    BILINEAR = auto()
+    # It combines elements along its parameter `axes`; or along `axis` or `dimension`, in place.
+    REDUCES = auto()
+    SWEEPS = auto()
+    # An infinite operand can leave its result and its derivative finite.
+    EXTREME = auto()
+    # It acts on the last two axes of its first operand, and the others are a batch.
+    MATRIX = auto()
+    # Its first operand is its result, apart from derivatives and masks.
+    PASSES_ON = auto()
+    # It only says whether any element is live, which changes no live value.
+    BOOKKEEPING = auto()
+    # It does no work of its own, but runs the jaxprs among its parameters.
+    CALLS = auto()
+
+
+_CHEAP = Trait.RUNS_DEAD | Trait.FUSES
+_STEADY = _CHEAP | Trait.STEADY
+_GROUPS = {
+    _STEADY | Trait.MOVES | Trait.LINEAR: (
+        "slice squeeze reshape broadcast_in_dim transpose concatenate rev pad split stack unstack "
+        "tile copy dynamic_slice dynamic_update_slice scatter"
+    ),
+    _STEADY | Trait.LINEAR: "gather scatter-add scatter-sub",
+    _STEADY | Trait.ELEMENTWISE | Trait.LINEAR: (
+        "add add_any sub neg select_n convert_element_type device_put sharding_constraint reshard "
+        "name stage"
+    ),
+    _STEADY | Trait.ELEMENTWISE: (
+        "and or xor not eq ne lt le gt ge eq_to lt_to le_to is_finite stop_gradient sign floor "
+        "ceil round shift_left shift_right_logical shift_right_arithmetic population_count clz "
+        "max min abs clamp nextafter reduce_precision real imag complex conj"
+    ),
+    _CHEAP | Trait.ELEMENTWISE | Trait.BILINEAR: "mul div",
+    _CHEAP | Trait.ELEMENTWISE: (
+        "rem pow integer_pow square one_minus_square sqrt rsqrt cbrt exp exp2 expm1 exp2m1 log "
+        "log2 log1p log2p1 logistic sin cos tan asin acos atan atan2 sinpi cospi tanpi asinpi "
+        "acospi atanpi atan2pi sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma "
+        "polygamma zeta igamma igammac igamma_grad_a regularized_incomplete_beta bessel_i0e "
+        "bessel_i1e fma fmuladd mulhi"
+    ),
+    _STEADY | Trait.REDUCES | Trait.LINEAR: "reduce_sum",
+    _STEADY | Trait.REDUCES: "reduce_or reduce_and reduce_xor argmax argmin",
+    _CHEAP | Trait.REDUCES: "reduce_prod",
+    _CHEAP | Trait.REDUCES | Trait.EXTREME: "reduce_max reduce_min",
+    _STEADY | Trait.SWEEPS | Trait.LINEAR: "cumsum",
+    _CHEAP | Trait.SWEEPS: "cumprod",
+    _CHEAP | Trait.SWEEPS | Trait.EXTREME: "cummax cummin cumlogsumexp",
+    Trait.RUNS_DEAD | Trait.STEADY | Trait.SWEEPS: "sort",
+    _STEADY: (
+        "iota empty platform_index bitcast_convert_type optimization_barrier top_k "
+        "lu_pivots_to_permutation reduce_window_sum random_bits random_clone random_fold_in "
+        "random_seed random_split random_wrap random_unwrap raw_bits threefry2x32 "
+        "iota_2x32_shape rng_bit_generator scanflow_input scanflow_probe"
+    ),
+    _CHEAP: (
+        "random_gamma random_gamma_grad random_poisson polynomial reduce reduce_window "
+        "reduce_window_max reduce_window_min scatter-max scatter-min scatter-mul"
+    ),
+    Trait.RUNS_DEAD | Trait.BILINEAR: "dot_general conv_general_dilated",
+    Trait.RUNS_DEAD | Trait.STEADY: "fft",
+    Trait.RUNS_DEAD: "custom_linear_solve tridiagonal_solve cholesky_update",
+    Trait.RUNS_DEAD | Trait.MATRIX: (
+        "triangular_solve cholesky lu qr geqrf householder_product svd eigh eig schur hessenberg "
+        "tridiagonal"
+    ),
+    Trait.RUNS_DEAD | Trait.CALLS: "scan cond",
+    _CHEAP | Trait.CALLS: "jit closed_call remat2 checkpoint custom_jvp_call custom_vjp_call",
+    # Dead values could keep it from ending.
+    Trait.CALLS: "while",
+    _CHEAP | Trait.STEADY | Trait.PASSES_ON: "scanflow_guard gate reuse",
+    _STEADY | Trait.BOOKKEEPING: "any_lane any_live",
+}
+_TRAITS = {name: traits for traits, names in _GROUPS.items() for name in names.split()}
+
+# The operands that say where data go, or which data to take. All others are data.
+_INDEX_OPERANDS = {
+    "select_n": slice(0, 1),
+    "dynamic_slice": slice(1, None),
+    "dynamic_update_slice": slice(2, None),
+} | dict.fromkeys(["gather", "scatter", "scatter-add", "scatter-sub"], slice(1, 2))
+
+
+def traits_of(primitive: str) -> Trait:
+    return _TRAITS.get(primitive, Trait.NONE)
+
+
+def index_positions(primitive: str) -> slice:
+    return _INDEX_OPERANDS.get(primitive, slice(0))

@@ -1,0 +1,199 @@
+"""The handler through which an accelerated model tells its loops what to do with each site."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution, biject_to
+from numpyro.primitives import Messenger
+
+from scanflow._compat.numpyro_internals import Message
+from scanflow._mode import Method, innermost
+from scanflow._sites.layers import Wrapper
+from scanflow._sites.record import NOTES, notes_of
+from scanflow._tracing import given
+from scanflow._tracing.frame import (
+    Context,
+    Frame,
+    Retrace,
+    StepHandler,
+    real_handlers,
+)
+from scanflow._tracing.proxies import planned_shape, released
+from scanflow._types import Array, Key, Shape, Tensor
+
+
+class Anchor(NamedTuple):
+    """The path at which a whitened chain is approximated: `(T, coordinates, members)` each."""
+
+    before: Array
+    after: Array
+    values: Array
+    shocks: Array
+
+
+class Sparse(NamedTuple):
+    """An array as `values.ravel()[places]`, with 0 where the place is -1."""
+
+    values: Array
+    places: np.ndarray
+
+
+@dataclass(frozen=True)
+class Acceleration:
+    """What `accelerate` decided. A chain goes by the name of its first site."""
+
+    methods: Mapping[str, Method] = field(default_factory=dict)
+    kinds: Mapping[str, type] = field(default_factory=dict)  # the chain that each site belongs to
+    # For sites with coordinates: their shapes, those of the coordinates, and the live entries.
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    unconstrained_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    live: Mapping[str, np.ndarray] = field(default_factory=dict)
+    anchors: Mapping[str, Anchor] = field(default_factory=dict)
+    last_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of last states that are read
+    valueless: frozenset[str] = frozenset()  # deterministic sites that read a marginalised one
+
+
+class AsWritten(Messenger):
+    """Under this handler an accelerated model is the model that it was made from."""
+
+    def __enter__(self) -> "AsWritten":
+        super().__enter__()
+        return self
+
+    def __init__(self, only_watches: bool = False) -> None:
+        super().__init__()
+        self.only_watches, self.was_asked = only_watches, False
+        self.verdicts: Mapping[str, str] = {}  # of the accelerated model that asked
+
+
+class Accelerator(StepHandler):
+    """Cuts the sites of planned chains, and gives packed ones their values.
+
+    Args:
+        coordinates: For each whitened or packed site whose coordinates were given, those, laid
+            out as the site. And for each chain in `plan.last_shapes`, those of its last state.
+
+    Attributes:
+        sparse: The coordinates from which each of those was laid out, by its `id`.
+        refusals: Why a loop could not apply a site's method.
+        chains: The sites of each chain that a loop has found, and the shape of its state.
+    """
+
+    # While `accelerate` studies a model: a marker for results that have no value, and how much of
+    # a Newton step whitening takes.
+    marker: Callable[[str, bool], Array] | None = None
+    damping: Array | float | None = None
+
+    def __init__(
+        self, plan: Acceleration, coordinates: Mapping[str, Array], last: Mapping[str, Array]
+    ) -> None:
+        super().__init__()
+        self.plan, self.coordinates, self.last = plan, coordinates, last
+        self.sparse: dict[int, Sparse] = {}
+        self.refusals: dict[str, str] = {}
+        self.chains: dict[str, tuple[list[str], Shape]] = {}
+        self._whitens = "whiten" in plan.methods.values()
+
+    def process_step(self, msg: Message, loops: list[Frame]) -> None:
+        name = msg.get("name")
+        if msg["type"] == "deterministic" and name in self.plan.valueless:
+            msg["stop"] = True
+        if msg["type"] != "sample" or not loops:
+            return
+        notes, method = notes_of(msg), self.plan.methods.get(msg["name"])
+        notes.bare_fn = msg["fn"] if self._whitens else None
+        if method is None or msg["value"] is not None:
+            return
+        notes.label, shape = msg["name"], planned_shape(msg)
+        whole = (*(loop.context.length for loop in loops), *shape)
+        if released(notes.label) in loops[0].context.outermost.disproved:
+            return
+        if method != "marginalize" and whole != self.plan.shapes[notes.label]:
+            self.refusals[notes.label] = (
+                f"its shape is {whole}, not {self.plan.shapes[notes.label]}"
+            )
+            return
+        if msg["scale"] is not None:
+            self.refusals[notes.label] = "it is scaled or subsampled"
+            self._require_no_coordinates(notes.label)
+            return
+        notes.method, notes.bare_fn = method, msg["fn"]
+        if method != "marginalize" and notes.label not in self.coordinates:
+            notes.method = "pack"  # the model is being simulated, so the site is drawn as written
+            return
+        # To the handlers outside, it is a site that has its value.
+        msg["is_observed"] = True
+        if method == "pack":
+            self._unpack(msg, loops, shape)
+        else:
+            msg["value"] = loops[-1].cut(
+                notes.label, jax.ShapeDtypeStruct(shape, jnp.result_type(float))
+            )
+
+    def _unpack(self, msg: Message, loops: list[Frame], shape: Shape) -> None:
+        fn, notes = msg["fn"], notes_of(msg)
+        transform = biject_to(fn.support)
+        row = given.step_value(
+            self.coordinates[msg["name"]], transform.inverse_shape(shape), loops, msg["name"]
+        ).value
+        msg["value"] = transform(row)
+        log_det = jnp.asarray(transform.log_abs_det_jacobian(row, msg["value"]))
+        log_det = log_det.sum(range(len(shape) - fn.event_dim, log_det.ndim))
+        msg["fn"] = notes.bare_fn = _Unconstrained(fn, log_det)
+
+    def postprocess_message(self, msg: Message) -> None:
+        notes = msg.get(NOTES)
+        if notes is not None and not (notes.method or notes.is_supplied):
+            self._require_no_coordinates(notes.label)
+
+    def _require_no_coordinates(self, name: str) -> None:
+        if name in self.coordinates and self.marker is None:
+            reason = self.refusals.get(name, "a handler has changed it")
+            raise ValueError(
+                f"site '{name}' cannot be recovered from its coordinates, which belong to "
+                f"the data that sf.accelerate saw: here {reason}. To forecast or replicate, use "
+                "sf.Posterior; to fit other data, call sf.accelerate on them."
+            )
+
+    def refuse(self, context: Context, reasons: Mapping[str, str]) -> None:
+        """Have the step traced again, with these sites as they were written."""
+        self.refusals.update(reasons)
+        context.outermost.disproved.update(map(released, reasons))
+        raise Retrace
+
+    def at_this_step(self, context: Context, array: Tensor, shape: Shape, name: str) -> Array:
+        """The part of an array that belongs to one run of a loop, which may be inside others."""
+        loops = context.loops_under(self)
+        whole = (*(loop.context.length for loop in loops), *shape)
+        if np.shape(array) != whole:
+            raise ValueError(
+                f"the state of '{name}' has shape {whole}, but had shape {np.shape(array)} on the "
+                "data that sf.accelerate saw. Call sf.accelerate on these data."
+            )
+        return jnp.asarray(given.step_value(array, shape, loops, name).value)
+
+
+def current_accelerator() -> Accelerator | None:
+    return innermost(Accelerator, real_handlers())
+
+
+class _Unconstrained(Wrapper):
+    """The density of a value's unconstrained coordinates."""
+
+    pytree_data_fields = ("base_dist", "log_det")
+
+    def __init__(self, base_dist: Distribution, log_det: Array) -> None:
+        self.base_dist, self.log_det = base_dist, log_det
+        super().__init__(
+            jnp.broadcast_shapes(base_dist.batch_shape, log_det.shape), base_dist.event_shape
+        )
+
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
+        return self.base_dist.log_prob(value) + self.log_det
+
+    def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
+        return self.base_dist.expand(self.batch_shape).sample(key, sample_shape)

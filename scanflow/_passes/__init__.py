@@ -1,0 +1,1 @@
+"""Rewrites that take a `Loop` and give a `Loop`."""

@@ -1,0 +1,159 @@
+"""`Posterior`: everything after the fit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+from numpyro.infer import MCMC
+
+from scanflow._accelerate.model import Accelerated
+from scanflow._control.decoding import find_layout
+from scanflow._control.errors import warn
+from scanflow._posterior import arviz, runs
+from scanflow._posterior.batches import over_draws
+from scanflow._posterior.survey import reached_by_chance, survey
+from scanflow._states import given_one_draw
+from scanflow._types import Key
+
+Sites = dict[str, np.ma.MaskedArray]
+
+
+class Posterior:
+    """A model, its draws, and the arguments that it was fitted to.
+
+    The methods give dicts of NumPy masked arrays, with the draws first and dead entries masked, so
+    that `.mean(0)`, `.sum()` and plots leave those out.
+
+    >>> import jax, jax.numpy as jnp, numpyro, numpyro.distributions as dist, scanflow as sf
+    >>> def model(y, length):
+    ...     drift = numpyro.sample("drift", dist.Normal())
+    ...     def step(last, y_t):
+    ...         return sf.observe("y", dist.Normal(last + drift, 1e-6), y_t), None
+    ...     sf.scan(step, 0.0, y, length=length)
+    >>> posterior = sf.Posterior(model, {"drift": jnp.ones(1)}, jnp.array([1.0, 2.0]), 2)
+    >>> posterior.forecast(jax.random.key(0), None, 4)["y"].round(2).tolist()
+    [[1.0, 2.0, 3.0, 4.0]]
+
+    Args:
+        model: A NumPyro model, or one from `accelerate`.
+        draws: A finished `MCMC`, or a dict of arrays with one leading axis. It must hold every
+            latent that is neither summed nor integrated out.
+    """
+
+    def __init__(
+        self,
+        model: Callable,
+        draws: Mapping[str, ArrayLike] | MCMC,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        self._chains, self._statistics = 1, {}
+        may_be_from_svi = not isinstance(draws, MCMC)
+        if isinstance(draws, MCMC):
+            if draws.last_state is None:
+                raise ValueError("sf.Posterior needs a finished MCMC. Call `mcmc.run` first.")
+            self._chains = draws.num_chains
+            self._statistics = draws.get_extra_fields(group_by_chain=True)
+            draws = draws.get_samples()
+        if not callable(model) or not isinstance(draws, Mapping):
+            raise TypeError(
+                "sf.Posterior takes a model and then an MCMC or a dict of draws, but got "
+                f"{type(model).__name__} and {type(draws).__name__}."
+            )
+        model = model.given(draws) if isinstance(model, Accelerated) else model
+        found = survey(partial(model, *args, **kwargs))
+        self._draws, self._count = found.checked(draws)
+        if may_be_from_svi and (unset := [x for x in found.params if x not in self._draws]):
+            warn(
+                f"the param '{unset[0]}' keeps its initial value. If SVI fitted it, pass "
+                "`handlers.substitute(model, svi_result.params)` as the model."
+            )
+        first = {name: values[0] for name, values in self._draws.items()}
+        layout = find_layout(given_one_draw(model, first, args, kwargs))
+        self._fit = runs.Fit(
+            model, args, kwargs, layout, bool(layout.choices) or found.is_accelerated
+        )
+
+    def _run(self, one: Callable[..., runs.Result], key: Key, *options: object) -> Sites:
+        return over_draws(partial(one, self._fit, *options), key, self._draws, self._count)
+
+    def sample(self, key: Key) -> Sites:
+        """Every latent and deterministic site, with hidden states drawn from their posterior."""
+        return self._run(runs.sample, key)
+
+    def replicate(self, key: Key, *, one_step: bool = False) -> Sites:
+        """Every observed site but factors, drawn afresh. Gaps in the data stay masked.
+
+        Live latents are kept. New observations are fed forward, so exits move with them. With
+        `one_step`, the model goes on with the real data, and each entry is drawn given the past.
+        """
+        return (
+            self._run(runs.pointwise, key, "one_step")
+            if one_step
+            else self._run(runs.replicate, key)
+        )
+
+    def forecast(self, key: Key, *args: object, **kwargs: object) -> Sites:
+        """Every sample and deterministic site of a run on new arguments, which extend the old.
+
+        Each entry that was live in the fit keeps its value. Every other that the run reaches is
+        drawn, whatever `obs` holds: the future, gaps, new subjects and steps after an old exit.
+        """
+        return self._run(runs.forecast, key, partial(self._fit.model, *args, **kwargs))
+
+    def log_likelihood(self, *, given: Literal["past", "others"] = "past") -> Sites:
+        """Every observed entry's log density, with hidden states summed or integrated out.
+
+        Args:
+            given: "past" conditions each entry on those before it, so that the terms add up to the
+                marginal likelihood. "others" conditions it on all the rest, as leave-one-out needs.
+        """
+        if given not in ("past", "others"):
+            raise ValueError(f'`given` must be "past" or "others", but got {given!r}.')
+        return self._run(runs.pointwise, jax.random.key(0), given)
+
+    def to_arviz(
+        self,
+        key: Key,
+        *,
+        coords: Mapping[str, Sequence] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        unit: str | None = None,
+    ) -> Any:
+        """ArviZ's container, with the posterior, the data, replicates and the log-likelihood.
+
+        Args:
+            coords: Labels, by the name of an axis: a plate's or a loop's, else `time` or `unit`.
+            dims: Other names for the axes of a site.
+            unit: The axis to leave out in cross-validation, one index at a time. By default single
+                live entries are left out.
+        """
+        backend = arviz.load()
+        first = {name: values[0] for name, values in self._draws.items()}
+        axes = arviz.Axes(partial(self._fit.trace, key, first), coords or {}, dims or {})
+        axes.check_unit(unit, self._fit.layout.observed)
+        fit = self._fit
+        uncertain = reached_by_chance(
+            partial(fit.model, *fit.args, **fit.kwargs), fit.layout.observed
+        )
+        if unit is None and uncertain:
+            raise ValueError(
+                f"a latent decides which entries of '{min(uncertain)}' are live, so no single "
+                'entry can be left out. Name the axis of whole subjects, as in `unit="person"`.'
+            )
+        terms = self._run(runs.pointwise, key, "others" if unit is None else "past")
+        sample_key, replicate_key = jax.random.split(key)
+        data = over_draws(
+            partial(runs.observed, self._fit), key, {k: x[None] for k, x in first.items()}, 1
+        )
+        groups = {
+            "posterior": axes.dataset(self.sample(sample_key), self._chains),
+            "posterior_predictive": axes.dataset(self.replicate(replicate_key), self._chains),
+            "observed_data": axes.data(data, uncertain),
+            "log_likelihood": axes.likelihood(terms, self._chains, unit),
+            "sample_stats": arviz.statistics(self._statistics),
+        }
+        return backend({name: group for name, group in groups.items() if group.data_vars})

@@ -1,0 +1,206 @@
+"""Naming every axis, and laying the results out for ArviZ."""
+
+import importlib
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from scanflow._compat.numpyro_internals import Message
+from scanflow._sites.publish import details_of
+from scanflow._sites.record import full_shape
+from scanflow._types import Shape
+
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+_STATISTICS = {
+    "adapt_state.step_size": "step_size",
+    "num_steps": "n_steps",
+    "accept_prob": "acceptance_rate",
+}
+_Sites = Mapping[str, np.ma.MaskedArray]
+
+
+def load() -> Callable[[dict[str, "Dataset"]], object]:
+    """The installed ArviZ's way to make its container from groups."""
+    try:
+        arviz = importlib.import_module("arviz")
+    except ImportError as error:
+        raise ImportError("Posterior.to_arviz needs ArviZ. Run `pip install arviz`.") from error
+    if arviz.__version__.startswith("0."):
+        return lambda groups: arviz.InferenceData(**groups)
+    return importlib.import_module("xarray").DataTree.from_dict
+
+
+def _dataset(variables: Mapping[str, tuple], coords: Mapping[str, object]) -> "Dataset":
+    dataset = importlib.import_module("xarray").Dataset(
+        variables, attrs={"inference_library": "numpyro"}
+    )
+    labels = {name: coords.get(name, np.arange(size)) for name, size in dataset.sizes.items()}
+    return dataset.assign_coords(labels)
+
+
+def statistics(fields: Mapping[str, object]) -> "Dataset":
+    arrays = {
+        _STATISTICS.get(k, k): np.asarray(x)
+        for k, x in fields.items()
+        if getattr(x, "ndim", 0) == 2
+    }
+    if "potential_energy" in arrays:
+        arrays["lp"] = -arrays.pop("potential_energy")
+    return _dataset({name: (("chain", "draw"), x) for name, x in arrays.items()}, {})
+
+
+def _with_nan(values: np.ma.MaskedArray) -> np.ndarray:
+    if not values.mask.any():
+        # ArviZ cannot take quantiles of booleans.
+        return values.data.astype("int8") if values.dtype == bool else values.data
+    data = values.data if values.dtype.kind == "f" else values.data.astype("float32")
+    data[values.mask] = np.nan
+    return data
+
+
+def _by_chain(values: np.ndarray, chains: int) -> np.ndarray:
+    return values.reshape(chains, len(values) // chains, *values.shape[1:])
+
+
+class Axes:
+    """The name of every axis of every site that holds one array."""
+
+    def __init__(
+        self,
+        trace: Callable[[], Mapping[str, Message]],
+        coords: Mapping[str, Sequence],
+        dims: Mapping[str, Sequence[str]],
+    ) -> None:
+        wanted: dict[str, tuple[Shape, list[str | None]]] = {}
+
+        def look() -> None:
+            for name, site in trace().items():
+                if jax.tree_util.all_leaves([site["value"]]):
+                    wanted[name] = _wanted_names(site)
+
+        jax.eval_shape(look)
+        _name_status_axes(wanted)
+        for name, own in dims.items():
+            if name not in wanted or len(own) > len(wanted[name][0]):
+                found = (
+                    f"has shape {wanted[name][0]}" if name in wanted else "is no site of the model"
+                )
+                raise ValueError(
+                    f"`dims` gives {list(own)} for '{name}', which {found}. Correct it."
+                )
+            # Fewer names than axes are those of the last, since loops and plates name the first.
+            wanted[name][1][len(wanted[name][0]) - len(own) :] = own
+
+        self.sizes: dict[str, int] = {}
+        self.names: dict[str, list[str]] = {}
+        for name, (shape, names) in wanted.items():
+            own = self.names[name] = []
+            for axis, (size, stem) in enumerate(zip(shape, names, strict=True)):
+                stem = stem or f"{name}_dim_{axis}"
+                candidates = itertools.chain([stem], (f"{stem}_{i}" for i in itertools.count(2)))
+                taken = {*own, *wanted, "chain", "draw"}
+                own.append(
+                    next(
+                        x for x in candidates if x not in taken and self.sizes.get(x, size) == size
+                    )
+                )
+                self.sizes[own[-1]] = size
+        for name, labels in coords.items():
+            if len(labels) != self.sizes.get(name):
+                users = [site for site, own in self.names.items() if name in own]
+                found = (
+                    f"that axis of '{users[0]}' has length {self.sizes[name]}"
+                    if users
+                    else f"the axes are {list(self.sizes)}"
+                )
+                raise ValueError(
+                    f"`coords` has {len(labels)} labels for '{name}', but {found}. Give one label "
+                    "for each index."
+                )
+        self._coords = {name: np.asarray(labels) for name, labels in coords.items()}
+
+    def check_unit(self, unit: str | None, observed: Collection[str]) -> None:
+        known = list(dict.fromkeys(axis for name in observed for axis in self.names.get(name, [])))
+        if unit is not None and unit not in known:
+            raise ValueError(
+                f"`unit` must name an axis of an observed site, but '{unit}' is none of {known}, "
+                f"those of {', '.join(map(repr, observed))}. Use a plate's name, or give sf.map "
+                "one."
+            )
+
+    def dataset(self, sites: _Sites, chains: int) -> "Dataset":
+        variables = {
+            name: (("chain", "draw", *self.names[name]), _by_chain(_with_nan(values), chains))
+            for name, values in sites.items()
+            if name in self.names
+        }
+        return _dataset(variables, self._coords)
+
+    def data(self, sites: _Sites, uncertain: Collection[str]) -> "Dataset":
+        """The data, with NaN at dead entries unless those differ between draws."""
+        arrays = {name: x.data if name in uncertain else _with_nan(x) for name, x in sites.items()}
+        return _dataset(
+            {name: (self.names[name], x[0]) for name, x in arrays.items()}, self._coords
+        )
+
+    def likelihood(self, terms: _Sites, chains: int, unit: str | None) -> "Dataset":
+        if unit is not None:
+            totals = {}
+            for name, values in terms.items():
+                own = self.names[name][: values.ndim - 1]
+                if unit in own:
+                    others = tuple(axis + 1 for axis, x in enumerate(own) if x != unit)
+                    totals[name] = values.data.sum(others, where=~values.mask)
+            if not totals:
+                raise ValueError(
+                    f"'{unit}' is an axis inside an event, so its parts cannot be left out one by "
+                    "one. Use a plate."
+                )
+            total = _by_chain(np.sum(list(totals.values()), 0), chains)
+            return _dataset({"_and_".join(totals): (("chain", "draw", unit), total)}, self._coords)
+        variables, labels = {}, {}
+        places: dict[str, tuple] = {}
+        for name, values in terms.items():
+            entry, is_live = f"{name}_entry", ~np.ma.getmaskarray(values[:1])[0]
+            variables[name] = ("chain", "draw", entry), _by_chain(values.data[:, is_live], chains)
+            columns = {
+                axis: self._coords[axis][index] if axis in self._coords else index
+                for axis, index in zip(self.names[name], np.argwhere(is_live).T, strict=False)
+            }
+            rows = zip(*columns.values(), strict=True) if columns else [(name,)] * int(is_live)
+            labels[entry] = [", ".join(map(str, row)) for row in rows]
+            places |= {f"{name}_{axis}": (entry, column) for axis, column in columns.items()}
+        return _dataset(variables, labels).assign_coords(places)
+
+
+def _wanted_names(site: Message) -> tuple[Shape, list[str | None]]:
+    is_sample = site["type"] == "sample"
+    shape = full_shape(site) if is_sample else np.shape(site["value"])
+    names: list[str | None] = [None] * len(shape)
+    loops = details_of(site).axes
+    names[: len(loops)] = [axis.name or ("unit" if axis.is_map else "time") for axis in loops]
+    plates = site["cond_indep_stack"]
+    # A deterministic site does not say where its batch ends, so the plates' sizes must.
+    for end in [len(shape) - site["fn"].event_dim] if is_sample else range(len(shape), 0, -1):
+        if all(end + x.dim >= len(loops) and shape[end + x.dim] == x.size for x in plates):
+            for plate in plates:
+                names[end + plate.dim] = plate.name
+            break
+    return shape, names
+
+
+def _name_status_axes(wanted: dict[str, tuple[Shape, list[str | None]]]) -> None:
+    """The status sites of a named loop have the axes of the sites in it."""
+    for shape, names in list(wanted.values()):
+        for axis, loop in enumerate(names):
+            for field in ("active", "steps", "code"):
+                own_shape, own = wanted.get(f"{loop}_{field}", ((), []))
+                kept = [i for i in range(len(shape)) if i != axis or field == "active"]
+                for place, i in zip(range(len(own)), kept, strict=False):
+                    if own[place] is None and own_shape[place] == shape[i]:
+                        own[place] = names[i]

@@ -1,0 +1,93 @@
+"""The latents that a model needs draws of, and whether some draws are of them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from numpyro import handlers
+
+from scanflow._accelerate.study import Study
+from scanflow._compat.numpyro_internals import Message
+from scanflow._control.decoding import Model
+from scanflow._marginal.accelerator import AsWritten
+from scanflow._sites.record import choices_of, full_shape
+from scanflow._tracing.frame import isolated
+from scanflow._types import Array, Shape
+
+
+class Survey(NamedTuple):
+    shapes: dict[str, Shape]  # of the latents and the params
+    optional: set[str]  # those that can be summed out, and the params
+    params: list[str]  # those that are at their initial values
+    is_accelerated: bool
+
+    def checked(self, draws: Mapping[str, ArrayLike]) -> tuple[dict[str, np.ndarray], int]:
+        """The draws of these latents, and how many there are."""
+        if missing := [name for name in self.shapes if name not in {*draws, *self.optional}]:
+            raise ValueError(
+                f"the draws lack the latent {', '.join(map(repr, missing))}, which is neither "
+                "summed nor integrated out. Pass all of `get_samples()`, and the model that was "
+                "fitted."
+            )
+        found = {name: np.asarray(draws[name]) for name in self.shapes if name in draws}
+        for name, values in found.items():
+            shape = self.shapes[name]
+            if values.ndim != len(shape) + 1 or values.shape[1:] != shape or not len(values):
+                if values.ndim == len(shape) + 2:
+                    remedy = "Pass the MCMC itself, or `get_samples()` without `group_by_chain`."
+                elif values.ndim <= len(shape):
+                    remedy = "Give every array a leading axis of draws."
+                else:
+                    remedy = (
+                        "Pass the data that these draws were fitted to, and new data to `forecast`."
+                    )
+                raise ValueError(
+                    f"site '{name}' has shape {shape} on these data, so its draws must have one "
+                    f"more axis in front, but they have shape {values.shape}. {remedy}"
+                )
+        counts = {name: len(values) for name, values in found.items()}
+        if len(set(counts.values())) > 1:
+            raise ValueError(f"every site must have equally many draws, but there are {counts}.")
+        others = (len(x) for x in jax.tree.leaves(dict(draws)) if np.ndim(x))
+        return found, next(iter(counts.values()), None) or next(others, 1)
+
+
+def survey(model: Model) -> Survey:
+    shapes: dict[str, Shape] = {}
+    optional: set[str] = set()
+    params: list[str] = []
+    unset = set()
+
+    def any_value(site: Message) -> Array | None:
+        if site["type"] not in ("sample", "param") or site["value"] is not None:
+            return None
+        unset.add(site["name"])
+        if site["type"] == "param" or site["fn"].support.is_discrete:
+            return None
+        return site["fn"].support.feasible_like(jnp.zeros(full_shape(site)))
+
+    def run() -> None:
+        with watcher, handlers.seed(rng_seed=0), handlers.trace() as trace:
+            handlers.substitute(model, substitute_fn=any_value)()
+        for name, site in trace.items():
+            if name in unset and site["type"] == "sample":
+                shapes[name] = full_shape(site)
+                optional.update([name] * (choices_of(site["fn"]) is not None))
+            elif name in unset and site["type"] == "param":
+                params.append(name)
+                if hasattr(site["value"], "shape"):
+                    shapes[name] = site["value"].shape
+                    optional.add(name)
+
+    watcher = AsWritten(only_watches=True)
+    with isolated():
+        jax.eval_shape(run)
+    return Survey(shapes, optional, params, watcher.was_asked)
+
+
+def reached_by_chance(model: Model, names: list[str]) -> set[str]:
+    """Those of these sites of which a latent decides what is live."""
+    return set(Study(lambda _: AsWritten()(model)()).deciders(names))

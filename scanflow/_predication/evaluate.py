@@ -1,0 +1,254 @@
+"""Evaluating part of a graph, with the code behind each guard gated or skipped."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from scanflow._compat import jax_internals
+from scanflow._ir.concrete import constant_value
+from scanflow._ir.graph import Graph, Node, Var, ancestry, stage
+from scanflow._ir.trees import Template, is_float, where, zeros_of
+from scanflow._predication import guards
+from scanflow._predication.gates import any_lane, gate, reuse
+from scanflow._predication.guards import Group, PathCondition, group_of
+from scanflow._predication.nonfinite import bind_holding_nonfinite
+from scanflow._tuning import tuning
+from scanflow._types import Array, Mask
+
+T = TypeVar("T")
+
+
+class Saved(NamedTuple):
+    """A value without derivatives that is right wherever the code at `depth` is live."""
+
+    value: Any
+    depth: float
+
+
+ALWAYS = -math.inf
+
+
+def is_cheap(nodes: Sequence[Node]) -> bool:
+    is_safe = all(node.runs_dead for node in nodes)
+    return is_safe and sum(node.cost for node in nodes) < tuning().worth_a_branch
+
+
+def is_lookup(node: Node) -> bool:
+    """Whether the node reads a few elements of a larger array that comes from outside the step.
+
+    Its result is gated in place of that array, whose derivative would be touched at every step.
+    """
+    is_read = node.name in ("gather", "dynamic_slice") and node.inputs[0].node is None
+    return is_read and node.outputs[0].size < node.inputs[0].size
+
+
+class Evaluation:
+    """Computes `targets` from `known` values, and whatever else is asked for on the way.
+
+    Each group of guards recomputes its own inputs behind gates. Costly results are not computed
+    twice: a later group takes their values from an earlier one, and only their derivatives anew.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        known: Mapping[Var, Any],
+        targets: Iterable[Var],
+        *,
+        in_loop: bool,
+        saved: Mapping[Var, Saved] | None = None,
+        holds_nonfinite: bool = False,
+    ) -> None:
+        self._bind = bind_holding_nonfinite if holds_nonfinite else Node.bind
+        self._graph, self._in_loop = graph, in_loop
+        self._env: dict[Var, Any] = graph.constants | dict(known)
+        self._concrete = {v: x for v, x in known.items() if isinstance(x, np.ndarray)}
+        # Values that a group starts from. Other values in `_env` are ungated, so of no use to it.
+        self._sources = set(self._env)
+        self.saved = dict(saved or {})
+        self._members: dict[Group, list[Node]] = {}
+        for node in ancestry(targets, self._env)[0]:
+            if (group := group_of(node)) is not None:
+                self._members.setdefault(group, []).append(node)
+            if group is not None or node.has_effects:
+                self._sources.update(node.outputs)
+
+    def __call__(self, targets: Sequence[Var]) -> list[Any]:
+        # A literal of the jaxpr is a Python or NumPy number.
+        return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in self._compute(targets)]
+
+    def _compute(self, targets: Sequence[Var]) -> list[Array]:
+        nodes, _ = ancestry(targets, self._env, lambda n: () if group_of(n) else n.inputs)
+        for node in nodes:
+            if all(var in self._env for var in node.outputs):
+                continue
+            if group_of(node) is not None:
+                self._run_group(node)
+                continue
+            results = self._bind(node, [self._env[var] for var in node.inputs])
+            for var, value in zip(node.outputs, results, strict=True):
+                self._env.setdefault(var, value)
+                self._save(var, value, ALWAYS)
+        return [self._env[var] for var in targets]
+
+    def run_effect(self, node: Node, live: Var | None) -> None:
+        """Run a node that prints, checks or calls the host: once, and only if `live` holds."""
+        nodes, sources = ancestry(node.inputs, self._sources)
+        # A reference cannot leave a branch, and making one does no harm.
+        is_ref = any(jax_internals.is_ref(var.aval) for var in node.outputs)
+        mask = None if live is None or is_ref else self([live])[0]
+        results = self._run([*nodes, node], sources, node.outputs, mask, None, branch=True)
+        self._env.update(zip(node.outputs, results, strict=True))
+
+    def _save(self, var: Var, value: Array, depth: float) -> None:
+        if var not in self.saved or depth < self.saved[var].depth:
+            self.saved[var] = Saved(value, depth)
+
+    def _run_group(self, first: Node) -> None:
+        group = group_of(first)
+        assert group is not None
+        # A member that reads another member's result waits for a run of its own.
+        waiting = [node for node in self._members[group] if node.outputs[0] not in self._env]
+        blocked = self._graph.descendants(node.outputs[0] for node in waiting)
+        blocked |= self._graph.descendants(self._pending_effects())
+        members = [n for n in waiting if n is first or blocked.isdisjoint(n.inputs)]
+        values = [node.inputs[0] for node in members]
+        if self._is_certain(first.inputs[-1]):
+            for node, result in zip(members, self._compute(values), strict=True):
+                self._env[node.outputs[0]] = result
+            return
+        live, *mask = self(first.inputs[1:])
+
+        nodes, sources = ancestry(values, self._sources)
+        branch = not (self._in_loop and is_cheap(nodes))
+        if not branch:
+            # Random bits and indices need no gate before them, and XLA can then share them.
+            inert = {v for n in nodes for v in n.outputs} - self._graph.differentiable
+
+            nodes, sources = ancestry(values, self._sources | inert)
+        doubt = None if self._is_certain(first.inputs[1]) else live
+        results = self._run(nodes, sources, values, doubt, group, branch, *mask)
+        for node, result in zip(members, results, strict=True):
+            if guards.is_kept(node):
+                upstream, _ = ancestry(node.inputs[:1], self._sources)
+                written = self(node.inputs[:1])[0] if is_cheap(upstream) else zeros_of(result)
+                result = where(live, result, lax.stop_gradient(written))
+            self._env[node.outputs[0]] = result
+
+    def _is_certain(self, live: Var) -> bool:
+        """Whether every element of a mask is known, while tracing, to hold."""
+        mask = constant_value(self._graph, live, self._concrete)
+        return mask is not None and bool(mask.all())
+
+    def _pending_effects(self) -> list[Var]:
+        outputs = (var for node in self._graph.nodes if node.has_effects for var in node.outputs)
+        return [var for var in outputs if var not in self._env]
+
+    def _run(
+        self,
+        nodes: Sequence[Node],
+        sources: Sequence[Var],
+        targets: Sequence[Var],
+        live: Mask | None,
+        group: Group | None,
+        branch: bool,
+        mask: Mask | None = None,
+    ) -> list[Any]:
+        def enter(value: Array) -> Array:
+            return value if live is None else gate(value, live)
+
+        depth = ALWAYS if group is None else group.depth
+        given = dict(zip(sources, self._compute(sources), strict=True))
+        lookups = {node for node in nodes if is_lookup(node)}
+        read = {v for n in nodes for v in n.inputs[n in lookups :]}.union(targets)
+        env = {var: enter(value) for var, value in given.items() if var in read}
+        shared = self._worth_sharing(nodes, targets)
+        reusable = {
+            var: enter(self.saved[var].value)
+            for var in shared
+            if var in self.saved and self.saved[var].depth <= depth
+        }
+        exported = [var for var in shared if var not in reusable]
+        if group is None or not group.falls_through:
+            exported = []
+        bind = self._bind if mask is None else partial(bind_holding_nonfinite, live=mask)
+
+        def compute() -> tuple[list[Any], list[Any]]:
+            local = dict(env)
+            for node in nodes:
+                if node in lookups:
+                    indices = [local[var] for var in node.inputs[1:]]
+                    results = list(map(enter, node.bind([given[node.inputs[0]], *indices])))
+                else:
+                    results = list(bind(node, [local[var] for var in node.inputs]))
+                for var, value in zip(node.outputs, results, strict=True):
+                    if var in reusable:
+                        value = reuse(reusable[var], value) if is_float(var) else reusable[var]
+                    local[var] = value
+            return [local[v] for v in targets], lax.stop_gradient([local[v] for v in exported])
+
+        def skip() -> tuple[list[Any], list[Any]]:
+            return list(map(zeros_of, targets)), list(map(zeros_of, exported))
+
+        if branch and live is not None:
+            results, extras = run_if(live, compute, skip)
+        else:
+            results, extras = compute()
+        for var, value in zip(exported, extras, strict=True):
+            self._save(var, value, depth)
+        return results
+
+    def _worth_sharing(self, nodes: Sequence[Node], targets: Sequence[Var]) -> list[Var]:
+        """The results of costly nodes, and where much cheap work adds up, of the last of it."""
+        shared = [
+            v for node in nodes if node.is_costly and not node.has_effects for v in node.outputs
+        ]
+        if not is_cheap(nodes):
+            inside = set(nodes)
+            read = {v for n in self._graph.nodes if n not in inside for v in n.inputs}
+            results = (var for node in nodes for var in node.outputs)
+            shared += [var for var in results if var in read or var in self.saved]
+        return list(dict.fromkeys(shared))
+
+
+def run_if(live: Mask, compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """`compute()` if any lane is live, else `otherwise()`."""
+    return lax.cond(any_lane(live), compute, otherwise)
+
+
+class Program(NamedTuple):
+    """A graph, and the mask under which each of its effects runs."""
+
+    graph: Graph
+    effects: dict[Node, Var | None]
+
+    @classmethod
+    def of(cls, graph: Graph, entry: Var | None = None, masks: Sequence[Var] = ()) -> "Program":
+        """`masks` are the scalar masks after each exit, in order; `entry` holds before them."""
+
+        def mask_at(node: Node) -> Var | None:
+            passed = [m for m in masks if m.node is None or m.node.position < node.position]
+            return passed[-1] if passed else entry
+
+        return cls(graph, {node: mask_at(node) for node in graph.nodes if node.has_effects})
+
+    def run(self, known: Mapping[Var, Any], tree: T, *, in_loop: bool) -> T:
+        """`tree` with a value for each `Var`, after running every effect."""
+        template, targets = Template.split(tree, Var)
+        roots = [v for n, live in self.effects.items() for v in (*n.inputs, *n.outputs, live) if v]
+        evaluation = Evaluation(self.graph, known, [*targets, *roots], in_loop=in_loop)
+        for node, live in self.effects.items():
+            evaluation.run_effect(node, live)
+        return template.fill(evaluation(targets))
+
+
+def call_where(live: Mask, fn: Callable[[PathCondition], Any]) -> Any:
+    """The result of `fn`, which guards it with the `PathCondition` of `live` that it is given."""
+    graph, result = stage(lambda: fn(PathCondition(live, 0)))
+    return Program.of(graph).run({}, result, in_loop=True)

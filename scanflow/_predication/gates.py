@@ -1,0 +1,97 @@
+"""Primitives that compute nothing, and keep dead code out of derivatives.
+
+Masking the result of dead code is not enough: the backward pass multiplies a zero cotangent by
+a derivative that may be NaN. So every value that enters the code passes through a `gate` too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from scanflow._compat import jax_internals
+from scanflow._ir.trees import extend_to, where, zero_unless
+from scanflow._types import Array, Mask
+
+
+def gate(value: Array, live: Mask) -> Array:
+    """`value`, with its derivatives of every order cut unless the scalar `live` holds."""
+    has_derivatives = jax_internals.is_tracer(value) and not jax_internals.is_ref(jax.typeof(value))
+    return _gate_p.bind(value, live) if has_derivatives else value
+
+
+def any_lane(live: Mask) -> Mask:
+    """The scalar `live`; under `vmap`, whether it holds anywhere, so `lax.cond` still branches."""
+    return _any_lane_p.bind(live)
+
+
+def any_live(mask: Mask) -> Mask:
+    return mask.reshape(()) if mask.size == 1 else as_bookkeeping(mask.any())
+
+
+def as_bookkeeping(mask: Mask) -> Mask:
+    """`mask`, marked as one that combines elements but changes no live element's value."""
+    return _any_live_p.bind(mask)
+
+
+def reuse(known: Any, recomputed: Array) -> Array:
+    """The value of `known` with the derivatives of `recomputed`, whose own value is never used."""
+    return _reuse_p.bind(lax.stop_gradient(known), recomputed)
+
+
+def first_live(rows: Array, live: Mask) -> Array:
+    """The first row for which `live` holds, without derivatives."""
+    rows = lax.stop_gradient(rows)
+    if jax.device_count() == 1:
+        return lax.dynamic_index_in_dim(rows, jnp.argmax(live), keepdims=False)
+    # An index would gather rows that are spread over devices, where a sum only adds one up.
+    numbers = jnp.arange(len(live))
+    is_first = numbers == where(live, numbers, len(live) - 1).min()
+    is_key = jax.dtypes.issubdtype(rows.dtype, jax.dtypes.prng_key)
+    data = jax.random.key_data(rows) if is_key else rows
+    row = zero_unless(extend_to(is_first, data.ndim), data).sum(0).astype(data.dtype)
+    return jax.random.wrap_key_data(row, impl=jax.random.key_impl(rows)) if is_key else row
+
+
+def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    value, live = primals
+    return _gate_p.bind(value, live), zero_unless(live, tangents[0])
+
+
+def _gate_batch(args: Sequence[Any], axes: Sequence[Any]) -> tuple[Any, Any]:
+    """Dead lanes repeat the inputs of a live one, so their derivatives are finite.
+
+    Cutting lane by lane instead would copy each shared input, a weight matrix say, per lane.
+    """
+    (value, live), (axis, live_axis) = args, axes
+    if live_axis is None:
+        return _gate_p.bind(value, live), axis
+    if axis is not None and live.size:
+        value = jnp.moveaxis(value, axis, 0)
+        donor = first_live(value, live)
+        value, axis = where(extend_to(live, value.ndim), value, donor), 0
+    return _gate_p.bind(value, live.any()), axis
+
+
+def _any_lane_batch(args: Sequence[Any], axes: Sequence[Any]) -> tuple[Any, None]:
+    return any_lane(args[0].any()), None
+
+
+def _reuse_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    value = _reuse_p.bind(*primals)
+    return value, jax_internals.zero_tangent(value) if tangents[1] is None else tangents[1]
+
+
+def _reuse_batch(args: Sequence[Any], axes: Sequence[Any]) -> tuple[Any, int]:
+    pair = jax.vmap(lambda *pair: pair, tuple(axes))(*args)
+    return _reuse_p.bind(*pair), 0
+
+
+_gate_p = jax_internals.define_primitive("gate", lambda value, _: value, _gate_batch, _gate_jvp)
+_any_lane_p = jax_internals.define_primitive("any_lane", lambda live: live, _any_lane_batch)
+_any_live_p: jax_internals.Primitive = jax_internals.define_primitive(
+    "any_live", lambda live: live, lambda args, axes: (_any_live_p.bind(*args), axes[0])
+)
+_reuse_p = jax_internals.define_primitive("reuse", lambda known, _: known, _reuse_batch, _reuse_jvp)

@@ -1,0 +1,108 @@
+"""Recovering the states that inference summed or integrated out, given one draw of the rest."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from numpyro import handlers
+
+from scanflow._compat.numpyro_internals import Message
+from scanflow._control.decoding import Model, ask, find_layout, find_paths
+from scanflow._ir.trees import map_leaves
+from scanflow._marginal.terms import MEAN, PROBABILITY, VARIANCE
+from scanflow._mode import Question
+from scanflow._tracing.frame import FRAMES
+from scanflow._tracing.proxies import planned_shape
+from scanflow._types import Array, Key
+
+Params = Mapping[str, ArrayLike]
+
+
+class Moments(NamedTuple):
+    """The posterior of each coordinate of a site that is integrated out."""
+
+    mean: Array
+    variance: Array
+
+
+def viterbi(model: Callable, params: Params, *args: object, **kwargs: object) -> dict[str, Array]:
+    """The most probable joint value of the hidden sites, given the data and `params`.
+
+    Args:
+        model: A NumPyro model, which is called with `args` and `kwargs`.
+        params: One draw of its continuous latents, constrained, as in `get_samples()`.
+
+    Returns:
+        For each site that is summed or integrated out, values that can be substituted back.
+    """
+    bound = given_one_draw(model, params, args, kwargs)
+    return find_paths(bound, find_layout(bound), None)
+
+
+def sample_states(
+    rng_key: Key, model: Callable, params: Params, *args: object, **kwargs: object
+) -> dict[str, Array]:
+    """One joint draw of the hidden sites from their posterior. Otherwise like `viterbi`."""
+    bound = given_one_draw(model, params, args, kwargs)
+    return find_paths(bound, find_layout(bound), rng_key)
+
+
+def smooth(
+    model: Callable, params: Params, *args: object, **kwargs: object
+) -> dict[str, Array | Moments]:
+    """Each hidden entry's posterior, given all the data. The arguments are those of `viterbi`.
+
+    Returns:
+        For a discrete site, the probability of being live and at each of its k values, of shape
+        `(T, *batch, k)`. For one that is integrated out, `(mean, variance)`.
+    """
+    return _marginals(given_one_draw(model, params, args, kwargs), "smooth")
+
+
+def filter(
+    model: Callable, params: Params, *args: object, **kwargs: object
+) -> dict[str, Array | Moments]:
+    """Like `smooth`, for the sites in loops, with each step given only itself and those before."""
+    return _marginals(given_one_draw(model, params, args, kwargs), "filter")
+
+
+def _marginals(model: Model, question: Question) -> dict[str, Array | Moments]:
+    layout = find_layout(model)
+    marginals: dict[str, Array | Moments] = {}
+    for name, answers in ask(model, layout, question).items():
+        if name in layout.choices:
+            marginals[name] = answers[PROBABILITY].reshape(
+                *layout.shapes[name], len(layout.choices[name])
+            )
+        elif MEAN in answers:
+            marginals[name] = Moments(answers[MEAN], answers[VARIANCE])
+    return marginals
+
+
+def given_one_draw(model: Callable, params: Params, args: tuple, kwargs: dict) -> Model:
+    if not callable(model) or not isinstance(params, Mapping):
+        raise TypeError(
+            "decoding takes a model and then a dict with one draw of its continuous latents, but "
+            f"got {type(model).__name__} and {type(params).__name__}. With none, pass {{}}."
+        )
+
+    # A step cannot index a NumPy array by its state.
+    values = map_leaves(jnp.asarray, dict(params), np.ndarray)
+
+    def value_of(site: Message) -> ArrayLike | None:
+        value = None if site["type"] == "deterministic" else values.get(site["name"])
+        if value is not None and site["type"] == "sample":
+            loops = tuple(f.context.length for f in FRAMES if f.is_loop)
+            shape = loops + planned_shape(site)
+            if np.ndim(value) > len(shape):
+                raise ValueError(
+                    f"decoding takes one draw, but params['{site['name']}'] has shape "
+                    f"{np.shape(value)} and the site has shape {shape}. Pick one draw, or map "
+                    "over the draws with jax.vmap."
+                )
+        return value
+
+    return partial(handlers.substitute(model, substitute_fn=value_of), *args, **kwargs)
