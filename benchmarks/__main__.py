@@ -1,6 +1,6 @@
 """Print a Markdown table that compares scanflow with its peers.
 
-A ratio is scanflow's cost over the peer's, so lower is better. The exit status is 1 when a row
+A ratio is the peer's cost over scanflow's, so higher is better. The exit status is 1 when a row
 fails to run or its values disagree; a missed target only shows in the table.
 """
 
@@ -11,7 +11,7 @@ import traceback
 
 import jax
 
-from benchmarks import table
+from benchmarks import record, table
 from benchmarks.suites import all_rows
 
 
@@ -27,6 +27,9 @@ def parse_arguments():
         "--full",
         action="store_true",
         help="add the slow rows: NumPyro's enumeration, whole NUTS runs, 100,000 steps",
+    )
+    parser.add_argument(
+        "--record", action="store_true", help="write these rows to results.csv, and redraw its plot"
     )
     parser.add_argument("--list", action="store_true", help="print the rows' names and stop")
     return parser.parse_args()
@@ -61,6 +64,10 @@ def main():
             continue
         print(*(table.line(row, each) for each in comparisons), sep="\n", flush=True)
         results += comparisons
+        if arguments.record:
+            record.update(row, comparisons)
+    if arguments.record:
+        record.plot()
     print(table.footer(results, failures, time.perf_counter() - start))
     return 1 if failures else 0
 

@@ -21,7 +21,6 @@ NUMPYRO, BY_HAND = "NumPyro scan", "by hand"
 # The largest acceptable ratios that hold for every model.
 VERSUS_NUMPYRO = 1.1
 MEMORY_VERSUS_HAND = 1.5
-FIRST_DRAW_VERSUS_NUMPYRO = 1.5
 
 
 def sized(model, *shape):
@@ -98,11 +97,7 @@ class Case:
         peers = {NUMPYRO: Peer(numpyro, VERSUS_NUMPYRO)}
         return Row(f"simulation {self.name}", measures.SIMULATION_TIME, ours, peers)
 
-    def first_draw_row(self, measure=inference.FIRST_DRAW, target=FIRST_DRAW_VERSUS_NUMPYRO):
-        ours, numpyro, _ = self.fitted
-        return Row(f"first-draw {self.name}", measure, ours, {NUMPYRO: Peer(numpyro, target)})
-
-    def nuts_row(self, by_hand_label=BY_HAND):
+    def nuts_row(self):
         ours, numpyro, by_hand = self.fitted
-        peers = {NUMPYRO: Peer(numpyro), by_hand_label: Peer(by_hand)}
+        peers = {NUMPYRO: Peer(numpyro), BY_HAND: Peer(by_hand)}
         return Row(f"nuts {self.name}", inference.EFFECTIVE_SAMPLES, ours, peers)

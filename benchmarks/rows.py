@@ -27,14 +27,14 @@ class Comparison(NamedTuple):
     target: float | None
 
     @property
-    def ratio(self):
-        if self.peer_cost == 0:
-            return math.inf if self.our_cost else 1.0
-        return self.our_cost / self.peer_cost
+    def advantage(self):
+        if self.our_cost == 0:
+            return math.inf if self.peer_cost else 1.0
+        return self.peer_cost / self.our_cost
 
     @property
     def met(self):
-        return None if self.target is None else self.ratio <= self.target
+        return None if self.target is None else self.our_cost <= self.target * self.peer_cost
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,12 @@ import jax
 
 from benchmarks.measures import three_digits
 
-COLUMNS = ("row", "scanflow", "peer", "peer's figure", "ratio", "target", "met")
-VERDICTS = {True: "yes", False: "**no**", None: ""}
+COLUMNS = ("row", "scanflow", "peer", "peer's figure", "advantage", "target", "met")
+VERDICTS = {True: "yes", False: "NO", None: ""}
 
 
 def _cells(*cells):
     return "| " + " | ".join(cells) + " |"
-
-
-def _ratio(value):
-    return f"1/{three_digits(1 / value)}" if 0 < value < 0.8 else three_digits(value)
 
 
 def header():
@@ -28,7 +24,7 @@ def header():
         [
             f"Device: {jax.devices()[0].device_kind} ({platform.machine()} host, "
             f"{os.cpu_count()} cores), {jax.numpy.result_type(float)}. {versions}.",
-            "A ratio is scanflow's cost over the peer's: 1/4 means four times as fast.",
+            "The advantage is the peer's cost over scanflow's: 4 means four times as fast.",
             "",
             _cells(*COLUMNS),
             _cells("---", "---:", "---", "---:", "---:", "---:", "---"),
@@ -36,16 +32,20 @@ def header():
     )
 
 
-def line(row, comparison):
-    return _cells(
+def entries(row, comparison):
+    return (
         row.name,
         row.measure.show(comparison.our_cost),
         comparison.peer,
         row.measure.show(comparison.peer_cost),
-        _ratio(comparison.ratio),
-        "" if comparison.target is None else f"≤ {_ratio(comparison.target)}",
+        three_digits(comparison.advantage),
+        "" if comparison.target is None else three_digits(1 / comparison.target),
         VERDICTS[comparison.met],
     )
+
+
+def line(row, comparison):
+    return _cells(*entries(row, comparison))
 
 
 def failure(row, error):

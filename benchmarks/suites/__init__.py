@@ -1,8 +1,25 @@
 """The benchmark's problems. Each module's `rows(full)` yields its rows."""
 
-from benchmarks.suites import exits, hidden_markov, plain_jax, ragged, scaling, series
+import importlib
+
+SUITES = (
+    "whole_fits",
+    "first_draws",
+    "series",
+    "ragged",
+    "exits",
+    "hidden_markov",
+    "cliffs",
+    "crossings",
+    "gaussian",
+    "whitened",
+    "packed",
+    "after_the_fit",
+    "scaling",
+    "plain_jax",
+)
 
 
 def all_rows(full):
-    for suite in series, ragged, exits, hidden_markov, scaling, plain_jax:
-        yield from suite.rows(full)
+    for suite in SUITES:
+        yield from importlib.import_module(f"{__name__}.{suite}").rows(full)

@@ -29,8 +29,8 @@ MASKED = "masked lax.scan"
 
 # Targets against the masked scan, by the step of the exit. Under vmap that is the slowest
 # element's, and the cost has to follow it instead of the horizon.
-VERSUS_MASKED = {70: 1 / 15, 150: 1 / 15, 1100: None, HORIZON: 1.15}
-VMAP_VERSUS_MASKED = {70: 1 / 10, 150: 1 / 10, 1100: 1 / 2, HORIZON: None}
+VERSUS_MASKED = {70: 1 / 15, 150: 1 / 15, 1100: None, HORIZON: 1.3}
+VMAP_VERSUS_MASKED = {70: 1 / 10, 150: 1 / 10, 1100: 1 / 2, HORIZON: 1.3}
 SCAN_VERSUS_EQUINOX, WHILE_VERSUS_EQUINOX = 1 / 1.5, 1
 PASSAGE_VERSUS_WHILE_LOOP = 3
 

@@ -76,5 +76,3 @@ def rows(full):
     ours, numpyro, _ = cases[4].fitted
     peers = {NUMPYRO: Peer(numpyro, INITIALIZATION_VERSUS_NUMPYRO)}
     yield Row(f"initialize_model {cases[4].name}", inference.INITIALIZATION, ours, peers)
-    yield cases[2].first_draw_row(inference.FIRST_DRAW_ONCE, target=1)
-    yield cases[2].nuts_row(by_hand_label=DYNAMAX)

@@ -158,6 +158,5 @@ def rows(full):
         yield case.gradient_row(versus_hand)
         yield from case.compiled_rows()
         yield case.simulation_row()
-    yield real_data[0].first_draw_row()
     if full:
         yield real_data[0].nuts_row()

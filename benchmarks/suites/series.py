@@ -238,8 +238,6 @@ def rows(full):
         yield from case.compiled_rows()
         yield case.simulation_row()
     yield smoothed_regression(3000, 8).gradient_row(VERSUS_HAND)
-    yield centred_volatility(3000).first_draw_row()
-    yield garch(3000).first_draw_row()
     if not full:
         return
     for case in noncentred_volatility(500), garch(3000), vector_autoregression(1000, 8):

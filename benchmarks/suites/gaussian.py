@@ -1,0 +1,158 @@
+"""Linear-Gaussian chains, written naively and integrated out, beside dynamax's Kalman filter."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from dynamax.linear_gaussian_ssm import inference as dynamax
+from numpyro import factor, plate, sample
+
+import scanflow as sf
+from benchmarks import measures
+from benchmarks.cases import gradient, noise, unconstrained_point
+from benchmarks.program import Program
+from benchmarks.rows import Peer, Row
+
+DYNAMAX = "dynamax"
+
+
+def kalman(y, matrix, shocks, loadings, noises):
+    """`shocks` and `noises` are standard deviations."""
+    size = len(matrix)
+    parameters = dynamax.make_lgssm_params(
+        *map(
+            jnp.asarray,
+            (
+                np.zeros(size),
+                jnp.diag(shocks**2),
+                matrix,
+                jnp.diag(shocks**2),
+                loadings,
+                jnp.diag(noises**2),
+            ),
+        ),
+    )
+    return dynamax.lgssm_filter(parameters, jnp.asarray(y)).marginal_loglik
+
+
+def _scales(*counts):
+    return [
+        sample(f"sd{i}", dist.LogNormal().expand([n]).to_event(1)) for i, n in enumerate(counts)
+    ]
+
+
+def local_level(length, *members):
+    """Each member has scales of its own."""
+    (count,) = members or (1,)
+    y = noise(length, *members).cumsum(0) + noise(length, *members, seed=1)
+
+    def ours():
+        shock, error = (x.reshape(members) for x in _scales(count, count))
+
+        def step(level, y_t):
+            level = sample("level", dist.Normal(level, shock))
+            sample("y", dist.Normal(level, error), obs=y_t)
+            return level, None
+
+        sf.scan(step, np.zeros(members), y)
+
+    def peer():
+        def one(y, shock, error):
+            return kalman(y[:, None], jnp.eye(1), shock, jnp.eye(1), error)
+
+        scales = _scales(count, count)
+        factor(
+            "y",
+            jax.vmap(one)(y.T, *(x[:, None] for x in scales)).sum() if members else one(y, *scales),
+        )
+
+    return ours, peer, unconstrained_point(sd0=(count,), sd1=(count,))
+
+
+def structural(length):
+    """A level, a slope and twelve seasons."""
+    y = noise(length).cumsum() + np.tile(noise(12, seed=1), length)[:length]
+    matrix, loadings = np.eye(13, k=-1, dtype=np.float32), np.eye(13)[[0]] + np.eye(13)[[2]]
+    matrix[:3], matrix[:2, :2], matrix[2, 2:] = 0, [[1, 1], [0, 1]], -1
+
+    def ours():
+        shocks, (error,) = _scales(3, 1)
+
+        def step(carry, y_t):
+            level, slope, seasons = carry
+            level = sample("level", dist.Normal(level + slope, shocks[0]))
+            slope = sample("slope", dist.Normal(slope, shocks[1]))
+            season = sample("season", dist.Normal(-seasons.sum(), shocks[2]))
+            sample("y", dist.Normal(level + season, error), obs=y_t)
+            return (level, slope, jnp.concatenate([season[None], seasons[:-1]])), None
+
+        sf.scan(step, (0.0, 0.0, np.zeros(11)), y)
+
+    def peer():
+        shocks, error = _scales(3, 1)
+        factor("y", kalman(y[:, None], matrix, jnp.pad(shocks, (0, 10)), loadings, error))
+
+    return ours, peer, unconstrained_point(sd0=(3,), sd1=(1,))
+
+
+def factors(length, series=30, count=3):
+    y = noise(length, count) @ noise(count, series, seed=1) + noise(length, series, seed=2)
+
+    def prior():
+        loadings = sample("loadings", dist.Normal().expand([series, count]).to_event(2))
+        return (
+            loadings,
+            sample("memory", dist.Uniform().expand([count]).to_event(1)),
+            *_scales(series),
+        )
+
+    def ours():
+        loadings, memory, errors = prior()
+
+        def step(state, y_t):
+            state = sample("factors", dist.Normal(memory * state).to_event(1))
+            with plate("series", series):
+                sample("y", dist.Normal(loadings @ state, errors), obs=y_t)
+            return state, None
+
+        sf.scan(step, np.zeros(count), y)
+
+    def peer():
+        loadings, memory, errors = prior()
+        factor("y", kalman(y, jnp.diag(memory), jnp.ones(count), loadings, errors))
+
+    return ours, peer, unconstrained_point(loadings=(series, count), memory=(count,), sd0=(series,))
+
+
+def accelerated_gradient(model, point):
+    """`accelerate` runs when the row does, and outside the timed program."""
+    fast = []
+
+    def function(point):
+        if not fast:
+            with jax.core.eval_context():
+                fast.append(sf.accelerate(model))
+        return gradient(fast[0], point).function(point)
+
+    return Program(function, point)
+
+
+CASES = {
+    "local-level 1000": (local_level(1000), 1 / 100),
+    "structural 200x13": (structural(200), 1 / 2),
+    "factors 500x30": (factors(500), 1 / 25),
+    "local-level-panel 100x200": (local_level(100, 200), 1 / 30),
+}
+
+
+def rows(full):
+    for name, ((ours, peer, point), target) in CASES.items():
+        peers = {DYNAMAX: Peer(gradient(peer, point), target)}
+        yield Row(
+            f"gradient kalman {name}", measures.TIME, accelerated_gradient(ours, point), peers
+        )
+    for make in (local_level, structural) if full else ():
+        long, short = (accelerated_gradient(*make(length)[::2]) for length in (10_000, 1000))
+        peers = {"itself at 1000": Peer(short, 15)}
+        yield Row(f"scaling time kalman {make.__name__}", measures.UNCHECKED_TIME, long, peers)
+        yield Row(f"scaling memory kalman {make.__name__}", measures.TEMPORARY_MEMORY, long, peers)
