@@ -70,7 +70,7 @@ def plot_birds(draws, sightings, chance_alive, shown=25):
 def main(args):
     sightings = simulate_sightings(np.random.default_rng(args.seed))
     print("Simulated with", TRUTH)
-    draws = fit(NUTS(model), args, sightings, report=TRUTH)
+    draws = fit(NUTS(model), args, sightings, report=TRUTH).get_samples()
 
     posterior_mean = {name: draws[name].mean() for name in TRUTH}
     chance_alive = sf.smooth(model, posterior_mean, sightings)["alive"][..., 1]

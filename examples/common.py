@@ -39,7 +39,7 @@ def parse_args(description):
 
 
 def fit(kernel, args, *model_args, report):
-    """Run the chains, print a summary of the sites named in `report`, and return all draws."""
+    """Run the chains, print a summary of the sites named in `report`, and return the sampler."""
     mcmc = MCMC(
         kernel, num_warmup=args.num_warmup, num_samples=args.num_samples, num_chains=args.num_chains
     )
@@ -47,12 +47,12 @@ def fit(kernel, args, *model_args, report):
     chains = mcmc.get_samples(group_by_chain=True)
     print_summary({name: chains[name] for name in report})
     print("Divergences:", mcmc.get_extra_fields()["diverging"].sum())
-    return mcmc.get_samples()
+    return mcmc
 
 
 def plot_band(axes, x, draws, *, color, label, **line_style):
     """Plot the median of `draws` (one row a draw) inside their central 90% interval."""
-    low, median, high = np.quantile(draws, [0.05, 0.5, 0.95], axis=0)
+    low, median, high = np.nanquantile(np.ma.filled(draws * 1.0, np.nan), [0.05, 0.5, 0.95], axis=0)
     axes.fill_between(x, low, high, color=color, alpha=0.2, linewidth=0)
     axes.plot(x, median, color=color, label=label, **line_style)
 

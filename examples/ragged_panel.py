@@ -55,13 +55,12 @@ def load_data():
 
 def geometric_mean(simulated):
     """Bilirubin of the patients who attend each visit, for each draw."""
-    attends = simulated["visits_active"]
-    return np.exp(sf.safe_divide((simulated["level"] * attends).sum(1), attends.sum(1)))
+    return np.exp(simulated["level"].mean(1))
 
 
 def plot_panel(levels, as_run, all_stay):
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-    plot_band(left, VISITS, as_run["visits_active"].sum(1), color="C0", label="model, 90%")
+    plot_band(left, VISITS, as_run["level"].count(1), color="C0", label="model, 90%")
     left.plot(VISITS, np.isfinite(levels).sum(0), "ko", label="observed")
     left.set(title="Patients who attend", xlabel="follow-up visit", ylim=0)
     plot_band(right, VISITS, geometric_mean(all_stay), color="C3", label="model, if nobody left")
@@ -76,15 +75,13 @@ def plot_panel(levels, as_run, all_stay):
 def main(args):
     baselines, levels, _ = data = load_data()
     report = ["drift", "drift_sd", "noise_sd", "leave_logit", "leave_slope", "leave_trend"]
-    draws = fit(NUTS(model), args, *data, report=report)
+    mcmc = fit(NUTS(model), args, *data, report=report)
 
-    def simulate(variant):
-        # Without the fitted deviations, these are new patients with the same baselines.
-        predictive = Predictive(variant, {name: draws[name] for name in report})
-        return predictive(jax.random.key(args.seed + 1), baselines)
-
-    all_stay = simulate(numpyro.handlers.do(model, {"leaves": 0}))
-    save(plot_panel(levels, simulate(model), all_stay), args.figure)
+    key = jax.random.key(args.seed + 1)
+    as_run = sf.Posterior(model, mcmc, *data).replicate(key)
+    nobody_leaves = numpyro.handlers.do(model, {"leaves": 0})
+    all_stay = Predictive(nobody_leaves, mcmc.get_samples())(key, baselines)
+    save(plot_panel(levels, as_run, all_stay), args.figure)
 
 
 if __name__ == "__main__":

@@ -33,8 +33,8 @@ def posterior(script, tmp_path):
 
 
 def test_the_demo_is_within_half_a_standard_error_of_maximum_likelihood(posterior, reference):
-    expected = reference("rossi")[1]["logit"]
     summary = posterior("recidivism", options=[])
+    expected = reference("rossi")[1]["logit"]
     for site, coefficient in expected["coef"].items():
         standard_error = expected["se_observed_information"][site]
         assert summary[site][0] == pytest.approx(coefficient, abs=standard_error / 2), site
@@ -43,8 +43,6 @@ def test_the_demo_is_within_half_a_standard_error_of_maximum_likelihood(posterio
 @pytest.mark.parametrize(
     "name, expected",
     [
-        # Maximum likelihood of the logistic regression on person-weeks.
-        ("recidivism", {"employed": -1.341, "fin": -0.360, "log_week": 0.442}),
         # Maximum likelihood, with the log variance integrated out on a grid.
         ("stochastic_volatility", {"mean": -0.39, "shock_sd": 0.125}),
         # Maximum likelihood by the forward algorithm.
@@ -53,9 +51,12 @@ def test_the_demo_is_within_half_a_standard_error_of_maximum_likelihood(posterio
         ("ragged_panel", {"leave_logit": -2.882, "leave_slope": 0.583, "leave_trend": 0.135}),
         # Durbin and Koopman (2012), fitted to the record without gaps.
         ("nile_forecast", {"level_sd": 1469.1**0.5, "flow_sd": 15099**0.5}),
-        # The values that the two scripts simulate with.
+        # Least squares for each person, with no noise in the dynamics, and then the mean.
+        ("theophylline", {"typical[0]": 0.479, "typical[1]": -2.431}),
+        # Maximum likelihood for the differential equation, with a constant rate of infection.
+        ("outbreak", {"recovery": 0.430}),
+        # The values that the script simulates with.
         ("capture_recapture", {"survival": 0.75, "detection": 0.5}),
-        ("first_passage", {"mean_wear": 2.5, "shape": 0.8}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,30 +1,23 @@
 """The wheel, the sdist and a git URL each install the whole package, and it runs elsewhere."""
 
+import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from artifacts.commands import ROOT, run
-from scipy import stats
 
 pytestmark = pytest.mark.artifacts
 
-PROGRAM = """
-import numpy as np
-import numpyro
-import numpyro.distributions as dist
-from numpyro.infer.util import log_density
-import scanflow as sf
-
-def step(_, y):
-    sf.break_if(y < 0)
-    return None, numpyro.sample("y", dist.Normal(), obs=y)
-
-def model():
-    sf.scan(step, None, np.array([0.5, 1.5, -1.0, 9.0]))
-
+README_MODEL = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+HIDE_ARVIZ = "import sys; sys.modules.update(arviz=None, arviz_base=None, xarray=None)\n"
+AFTERWARDS = """
 print(sf.__file__)
-print(log_density(model, (), {}, {})[0])
+try:
+    print(sf.Posterior(fast, mcmc, *data).to_arviz(jax.random.key(2)).log_likelihood["y"].shape)
+except ImportError as error:
+    print(error)
 """
 
 
@@ -44,17 +37,30 @@ def files_of(package):
     }
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_package_installs_and_runs_outside_the_checkout(kind, sources, tmp_path):
-    clone, requirements = sources
+@pytest.fixture
+def install(sources, tmp_path):
     # The dependencies come from the test environment; the working directory is searched first.
     pip_install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir"]
-    run(*pip_install, "--target", tmp_path, requirements[kind], cwd=tmp_path)
-    location, density = run(sys.executable, "-c", PROGRAM, cwd=tmp_path).splitlines()
+    return lambda kind: run(*pip_install, "--target", tmp_path, sources[1][kind], cwd=tmp_path)
 
-    installed = Path(location).parent
-    assert installed.samefile(tmp_path / "scanflow")
-    assert files_of(installed) == files_of(clone / "scanflow")
-    assert (installed / "py.typed").exists()
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_the_whole_package_is_installed_and_nothing_else(kind, install, sources, tmp_path):
+    install(kind)
+    assert files_of(tmp_path / "scanflow") == files_of(sources[0] / "scanflow")
+    assert (tmp_path / "scanflow" / "py.typed").exists()
     assert {path.name.split("-")[0] for path in tmp_path.iterdir()} == {"scanflow"}
-    assert float(density) == pytest.approx(stats.norm.logpdf([0.5, 1.5]).sum())
+
+
+@pytest.mark.parametrize("has_arviz", [True, False])
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_the_readme_model_runs_outside_the_checkout(kind, has_arviz, install, tmp_path):
+    install(kind)
+    program = ("" if has_arviz else HIDE_ARVIZ) + README_MODEL + AFTERWARDS
+    forecast, location, last = run(sys.executable, "-c", program, cwd=tmp_path).splitlines()
+
+    assert Path(location).parent.samefile(tmp_path / "scanflow")
+    # Each series goes on from its last value, at the pace of both together: 5.4 in 12 steps.
+    expected = np.array([4.5, 0.8]) + 5.4 / 12 * np.array([4, 8])
+    assert np.array(forecast.strip("[]").split(), float) == pytest.approx(expected, abs=0.3)
+    assert last == "(1, 1000, 10)" if has_arviz else "pip install arviz" in last
