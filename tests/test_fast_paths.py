@@ -1,12 +1,14 @@
 """Each fast path is pinned by counting work, and gives the numbers of the plain loop."""
 
+from itertools import takewhile
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
-from numpyro import handlers, plate, sample
+from numpyro import factor, handlers, plate, sample
 from numpyro.contrib import funsor
 from numpyro.infer.util import log_density
 
@@ -228,6 +230,49 @@ def test_an_append_only_loop_carries_no_buffer():
     program = jax.jit(jax.grad(collect)).lower(0.3).as_text()
     loops = [line for line in program.splitlines() if "stablehlo.while" in line]
     assert loops and not any("4321" in line for line in loops)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("method", ["sum", "marginalize", "whiten"])
+def test_a_hidden_chain_keeps_no_buffer_in_the_loop(method, reverse):
+    def model(a, capacity):
+        def step(carry, y):
+            hidden, state, kept = carry
+            sf.break_if(y > 1.3)
+            if method == "sum":
+                hidden = sample("z", dist.Bernoulli(0.2 + 0.5 * hidden))
+            else:
+                hidden = sample("z", dist.Normal(hidden), infer={"accelerate": method})
+            observe(hidden + state, y)
+            state = jnp.sin(a * state + y)
+            return (hidden, state, kept.append(state, y > 0) if capacity else kept), None
+
+        init = 0, 0.0, sf.Buffer.empty(capacity, 0.0)
+        kept = sf.scan(step, init, Y[:, 0], reverse=reverse)[0][2]
+        factor("kept", (kept.data * jnp.arange(1, capacity + 1)).sum())
+
+    def by_hand(a):
+        state, kept = 0.0, []
+        for y in takewhile(lambda y: y <= 1.3, Y[:: -1 if reverse else 1, 0]):
+            state = jnp.sin(a * state + y)
+            kept += [state] * int(y > 0)
+        assert kept
+        return sum(place * item for place, item in enumerate(kept, 1))
+
+    def density(capacity):
+        if method == "sum":
+            summed = funsor.enum(funsor.config_enumerate(model), -1)
+            return lambda a: funsor.log_density(summed, (a, capacity), {}, {})[0]
+        fast = handlers.seed(sf.accelerate(model, 0.3, capacity), 0)
+        sites = handlers.trace(fast).get_trace(0.3, capacity)
+        origin = {name: 0 * x["value"] for name, x in sites.items() if name == "z_white"}
+        return lambda a: log_density(fast.fn, (a, capacity), {}, origin)[0]
+
+    with_buffer, without = (jax.jit(jax.value_and_grad(density(n))) for n in (4321, 0))
+    loops = [x for x in with_buffer.lower(0.3).as_text().splitlines() if "stablehlo.while" in x]
+    assert loops and not any("4321" in line for line in loops)
+    added = np.subtract(with_buffer(0.3), without(0.3))
+    assert_allclose(added, jax.value_and_grad(by_hand)(0.3), rtol=1e-4)
 
 
 @pytest.mark.parametrize("transitions", [[[0.7, 0.3], [0.4, 0.6]], [[0.7, 0.3], [0.0, 1.0]]])

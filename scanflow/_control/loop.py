@@ -69,7 +69,7 @@ def run(context: Context, body: Body, options: Options) -> Ended:
         loop, packed = (
             pack(context, traced, chains) if is_auto and is_repeated else (traced, Packed.none())
         )
-        loop = defer_writes(_without_chains(context, loop, chains))
+        loop = _without_chains(context, defer_writes(loop), chains)
         if is_auto and stacks_nothing(loop) and not in_loop():
             _report(context, body, traced, [], lambda: ["step by step, until the exit"])
             return Outcome(_until_exit(context, body, loop, options), [], [])

@@ -199,7 +199,7 @@ def _freeze(frame: Frame, end: PathCondition, leaf: Leaf) -> Leaf:
     """`leaf`, which holds tracers, with an update that keeps the old value where the step ended."""
     path, old, new = leaf[:3]
     origin, writes = peel_writes(frame, new, end)
-    leaf = leaf._replace(writes=writes if origin is old and not frame.cuts else None)
+    leaf = leaf._replace(writes=writes if origin is old else None)
     if end.mask is None:
         return leaf
     mask = masks.for_leaf(end.mask, new.shape)

@@ -12,8 +12,13 @@ def defer_writes(loop: Loop) -> Loop:
     """An array that the loop only writes rows to is written once, afterwards."""
     effects = [var for node in loop.program.effects for var in node.inputs]
     updates = [leaf.writes or leaf.new for leaf in loop.leaves]
-    read = set(ancestry([*effects, *loop.wanted, *leaves_of(updates, Var)])[1])
-    writes = {i: x.writes for i, x in enumerate(loop.carry) if x.writes and x.old not in read}
+    read = set(ancestry([*effects, *loop.wanted, *leaves_of((updates, loop.terms), Var)])[1])
+    hidden = loop.reached_by(loop.cuts)  # a chain takes care of the leaves that it enters
+    writes = {
+        i: x.writes
+        for i, x in enumerate(loop.carry)
+        if x.writes and x.old not in read and x.new not in hidden
+    }
     deferred = {loop.carry[i].old for i in writes}
     return replace(
         loop,
