@@ -55,6 +55,9 @@ class Tuning:
     most_written_out: int = 5
     # Sums and loops over the entries of a matrix are unrolled up to this length.
     most_unrolled: int = 5
+    # How often a normal chain with a large state and few shocks has its steps joined in pairs.
+    # Over more than four steps, an explosive transition would swamp the shocks.
+    most_pairings: int = 2
     # Whether more arithmetic in fewer sequential steps is the better trade. None asks the device.
     favour_depth: bool | None = None
 

@@ -103,7 +103,16 @@ def level(a):
     sf.scan(step, 0.0, np.ones(9, "float32"))
 
 
-def kalman(fast):
+def two_lags(a):
+    def step(lags, y):
+        state = sample("level", dist.Normal(a * lags[0] - lags[1] / 2))
+        return (state, lags[0]), sample("y", dist.Normal(state), obs=y)
+
+    sf.scan(step, (0.0, 0.0), np.ones(9, "float32"))
+
+
+def kalman(model):
+    fast = sf.accelerate(model, 1.0)
     return lambda a: log_density(fast, (a,), {}, {})[0]
 
 
@@ -130,8 +139,9 @@ CASES = [
     ("most_tree_states", hidden_markov, 0, {"favour_depth": True}),
     ("most_tree_elements", hidden_markov, 0, {"favour_depth": True}),
     ("favour_depth", hidden_markov, True, {}),
-    ("most_written_out", kalman, 0, {}),
-    ("most_unrolled", kalman, 0, {}),
+    ("most_written_out", level, 0, {}),
+    ("most_unrolled", level, 0, {}),
+    ("most_pairings", two_lags, 0, {}),
 ]
 
 
@@ -139,7 +149,7 @@ CASES = [
 def test_turning_it_off_changes_the_program(name, function, off, others):
     def program(**changes):
         with tuned(**{"favour_depth": False, **others, **changes}):
-            traced = function(sf.accelerate(level, 1.0)) if function is kalman else function
+            traced = kalman(function) if function in (level, two_lags) else function
             return str(jax.make_jaxpr(lambda a: traced(a))(0.5))
 
     assert program() == program() != program(**{name: off})

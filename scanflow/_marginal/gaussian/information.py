@@ -68,8 +68,7 @@ def log_evidence(system: System) -> Array:
         return algebra.log_evidence(system)
     if len(system.start) == 1:
         return algebra.scalar_log_evidence(system)
-    # Over more than four steps, an explosive transition would swamp the shocks.
-    for _ in range(2):
+    for _ in range(tuning().most_pairings):
         if 2 * system.shocks <= len(system.start):
             system = _in_pairs(system)
     return _log_evidence(system)
