@@ -150,7 +150,8 @@ def _stack(
     context: Context, loop: Loop, chains: Sequence[Chain], results: Results, name: str | None
 ) -> Stacks:
     """The results in the order of `xs`, with the chains put back."""
-    axis = Axis(name, context.kind == "map")
+    first_site = next((site.info.name for site in loop.outputs.sites), None)
+    axis = Axis(name, context.kind == "map", context.reverse, first_site)
 
     def over_time(var: Var) -> Array:
         return results.series(var)[::-1] if context.reverse else results.series(var)

@@ -116,7 +116,11 @@ def _merge_samples(sites: list[Site]) -> Site:
             for key in sorted({key for site in sites for key in site.answers})
         },
     )
+    axes = first.info.axes
+    if any(site.info.axes != axes for site in sites):
+        axes = tuple(axis._replace(first_site=None) for axis in axes)
     return merged.with_info(
+        axes=axes,
         is_pooled=any(site.info.is_pooled for site in sites),
         is_data=any(site.info.is_data for site in sites),
         covers=frozenset().union(*(site.info.covers for site in sites)),

@@ -55,6 +55,7 @@ class Notes:
     dead_key: Any = None
     plain_rank: int | None = None  # of the value, less any enumerated axes
     present: Mask | None = None  # the entries that are no gaps, for the sites of `observe`
+    may_stay_gap: bool = False  # in a replicate, which draws the gaps that it can
     is_supplied: bool = False  # whether a handler outside the loop gave it a value
     method: Method | None = None
     label: str = ""  # its name in an accelerated model, whatever a `scope` outside makes of it
@@ -70,6 +71,9 @@ class Axis(NamedTuple):
 
     name: str | None
     is_map: bool
+    reverse: bool = False
+    # The loop's first site, which tells loops apart. None if branches reach a site by unlike loops.
+    first_site: str | None = None
 
 
 @dataclass(frozen=True)

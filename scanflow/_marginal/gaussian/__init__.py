@@ -27,6 +27,7 @@ from scanflow._marginal.gaussian.linear import (
     scaled,
     without_dead,
 )
+from scanflow._marginal.gaussian.order import turns
 from scanflow._marginal.gaussian.structure import Obstacles, Split
 from scanflow._marginal.planned import Place
 from scanflow._marginal.terms import (
@@ -136,9 +137,7 @@ class GaussianChain(NormalChain):
 
         if steps and (question or self.context.mode.callers.wants_terms):
             # A decoder asks for no density, and these are the terms that cost least to trace.
-            terms = self._of_readers(
-                steps.constants if question else _past_terms(steps) + steps.constants
-            )
+            terms = self._of_readers(steps.constants if question else self._past_terms(steps))
         else:
             terms = _on_one_live_entry(
                 self.written_out(lambda: _log_evidence(self._steps(inputs))), readers
@@ -184,6 +183,16 @@ class GaussianChain(NormalChain):
 
     def _of_readers(self, terms: Array) -> list[Array]:
         return list(map(per_entry, self.readers, self._in_site_order(self.members.readers, terms)))
+
+    def _turns(self) -> Array:
+        found = turns(self.readers, self.members.readers)
+        return jnp.broadcast_to(found, (self.loop.length, *found.shape))
+
+    def _past_terms(self, steps: _Steps) -> Array:
+        if not self.readers:
+            return steps.constants
+        laws, rows = _predictions(steps.system), batch_first(steps.system.residuals)
+        return _at_every_step(filtering.given_the_past, laws, rows, self._turns()) + steps.constants
 
     def _key(self) -> Key:
         decoder = self.context.mode.decoder
@@ -241,9 +250,7 @@ class GaussianChain(NormalChain):
         if not self.readers:
             return []
         if question == "past":
-            return [
-                {LOG_DENSITY: x} for x in self._of_readers(_past_terms(steps) + steps.constants)
-            ]
+            return [{LOG_DENSITY: x} for x in self._of_readers(self._past_terms(steps))]
         laws, residuals = _predictions(system), batch_first(system.residuals)
         if question == "others":
             events = [int(np.prod(place.site.fn.event_shape)) for place in self.readers]
@@ -263,17 +270,13 @@ class GaussianChain(NormalChain):
             )
             return [{LOG_DENSITY: x} for x in self._of_readers(terms + steps.constants)]
         state_key, *keys = jax.random.split(self._key(), len(splits) + 1)
-        noise = jax.random.normal(
-            state_key, (*laws.mean.shape[:2], len(splits), laws.mean.shape[-1])
-        )
         means = _at_every_step(
-            lambda law, rows, signals, own: filtering.site_by_site(
-                law, rows, signals, [x.size for x in splits], own
-            ),
+            filtering.drawn_in_turn,
             laws,
             residuals,
             batch_first(steps.signals),
-            noise,
+            self._turns(),
+            jax.random.split(state_key, residuals.shape[:2]),
         )
         origin = jnp.zeros((self.state_size + self.shock_size, self.members.number))
         forms = self.over_steps(
@@ -329,11 +332,6 @@ def _predictions(system: System) -> Law:
 def _at_every_step(fn: Callable[..., T], *tables: PyTree) -> T:
     """`fn` of each step and member. Its results are laid out as `(coordinates, T, N)`."""
     return jax.vmap(jax.vmap(fn, out_axes=-1), out_axes=-2)(*tables)
-
-
-def _past_terms(steps: _Steps) -> Array:
-    laws, rows = _predictions(steps.system), batch_first(steps.system.residuals)
-    return _at_every_step(lambda *step: filtering.observe(*step)[1], laws, rows)
 
 
 def _drawn(steps: _Steps, pinned: Array | None, key: Key) -> Array:

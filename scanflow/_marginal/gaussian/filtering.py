@@ -4,7 +4,6 @@ Each function is of one member; `(mean, root)` is a normal law with covariance `
 Reflections pivot on the largest entry, so a direction 10⁶ times as wide as another spoils neither.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from scanflow._marginal.gaussian.information import times
-from scanflow._types import Array
+from scanflow._types import Array, Key
 
 
 class Law(NamedTuple):
@@ -86,13 +85,21 @@ def given_the_others(law: Law, rows: Array, entries: Array) -> Array:
     return jax.vmap(term)(jnp.arange(len(rows)))
 
 
-def site_by_site(
-    law: Law, residuals: Array, signals: Array, sizes: Sequence[int], noise: Array
-) -> Array:
-    """A draw of each site's signals, given the residuals of the sites before it."""
-    draws, start = [], 0
-    for size, own in zip(sizes, noise, strict=True):
-        mean, root = law.of(signals[start : start + size])
-        draws.append(mean + times(root, own))
-        law, start = observe(law, residuals[start : start + size])[0], start + size
-    return jnp.concatenate(draws)
+def given_the_past(law: Law, rows: Array, turns: Array) -> Array:
+    """Each row's log density, given the rows of earlier turns and those before it in its own."""
+    order = jnp.argsort(turns)
+    return observe(law, rows[order])[1][jnp.argsort(order)]
+
+
+def drawn_in_turn(law: Law, residuals: Array, signals: Array, turns: Array, key: Key) -> Array:
+    """A joint draw of each turn's signals, given the residuals of the turns before it."""
+
+    def step(carry: tuple[Law, Array], row: tuple[Array, ...]) -> tuple[tuple[Law, Array], Array]:
+        (law, point), (residual, signal, is_first, noise) = carry, row
+        point = jnp.where(is_first, law.mean + times(law.root, noise), point)
+        return (_observe(law, residual)[0], point), times(signal[:-1], point) + signal[-1]
+
+    order = jnp.argsort(turns)
+    noise = jax.random.normal(key, (len(turns), len(law.mean)))
+    rows = residuals[order], signals[order], jnp.diff(turns[order], prepend=-1) > 0, noise
+    return lax.scan(step, (law, law.mean), rows)[1][jnp.argsort(order)]
