@@ -13,13 +13,14 @@ from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.distributions import Distribution, constraints
 
+from scanflow._accelerate.arguments import are_same, data_in, differ, identities
 from scanflow._accelerate.study import Marker, Study
 from scanflow._compat import jax_internals, numpyro_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._ir.compiled import compiled
 from scanflow._ir.trees import extend_to
 from scanflow._marginal.accelerator import Acceleration, Accelerator, AsWritten, Sparse
-from scanflow._mode import innermost
+from scanflow._mode import Decoder, innermost
 from scanflow._sites.publish import details_of
 from scanflow._tracing.frame import real_handlers
 from scanflow._types import Array, Key, PyTree, Shape
@@ -162,7 +163,8 @@ class Accelerated:
     ) -> None:
         functools.update_wrapper(self, model, updated=())
         self.model, self.plan, self.verdicts = model, plan, verdicts
-        self._proved_on: list[object] | None = _identities(arguments)
+        self._proved_on: list[object] | None = identities(arguments)
+        self._data = data_in(arguments)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_proved_on": None}
@@ -182,8 +184,8 @@ class Accelerated:
 
     def _prove(self, model: Callable[[], object], arguments: PyTree) -> None:
         """On other arguments, other sites may read the results that have no value."""
-        plan, new = replace(self._marginal_plan(), valueless=frozenset()), _identities(arguments)
-        if not plan.methods or _are_same(new, self._proved_on):
+        plan, new = replace(self._marginal_plan(), valueless=frozenset()), identities(arguments)
+        if not plan.methods or are_same(new, self._proved_on):
             return
         study, _ = study_plan(model, plan)
         for name, read in study.densities_read().items():
@@ -196,6 +198,16 @@ class Accelerated:
         valueless = study.deterministics_reading(study.marks)
         self.plan, self._proved_on = replace(self.plan, valueless=valueless), new
 
+    def _require_same_data(self, arguments: PyTree) -> None:
+        """The coordinates of a last state are relative to its filter, and so to the data."""
+        if differ(data_in(arguments), self._data):
+            name = next(iter(self.plan.last_shapes))
+            raise ValueError(
+                f"a site reads the last state of '{name}', so the draws hold that state, as "
+                f"'{name}{LAST}', and belong to the data that sf.accelerate saw. These differ. "
+                "Accelerate and fit the model on them, or give them to `Posterior.forecast`."
+            )
+
     def __call__(self, *args: object, **kwargs: object) -> object:
         watcher = innermost(AsWritten, real_handlers())
         if watcher is not None:
@@ -205,21 +217,6 @@ class Accelerated:
         if is_as_written or not self.plan.methods or not numpyro_internals.STACK:
             return model()
         self._prove(model, (args, kwargs))
+        if self.plan.last_shapes and innermost(Decoder, real_handlers()) is not None:
+            self._require_same_data((args, kwargs))
         return run(model, self.plan)
-
-
-def _identities(arguments: PyTree) -> list[object]:
-    """What can steer a model's Python code. Of a tracer, only its type can."""
-    paths = jax.tree.leaves_with_path(arguments, is_leaf=lambda x: x is None)
-    return [
-        part
-        for path, x in paths
-        for part in (path, str(jax.typeof(x)) if jax_internals.is_tracer(x) else x)
-    ]
-
-
-def _are_same(new: list[object], old: list[object] | None) -> bool:
-    def is_same(x: object, y: object) -> bool:
-        return x is y or (isinstance(x, (tuple, str, int, float)) and type(x) is type(y) and x == y)
-
-    return old is not None and len(new) == len(old) and all(map(is_same, new, old))

@@ -59,7 +59,8 @@ class Study:
             return markers[name]
 
         def marked_value(site: Message) -> Array | None:
-            if site["type"] != "sample" or site["value"] is not None:
+            # An observed site without a value is the tail of a short series, and is drawn.
+            if site["type"] != "sample" or site["value"] is not None or site["is_observed"]:
                 return None
             fn = site["fn"]
             families.setdefault(site["name"], set()).add(type(unwrapped(fn)).__name__)
@@ -78,7 +79,7 @@ class Study:
             if site["type"] == "deterministic":
                 values[name] = site["value"]
             elif site["type"] == "sample":
-                densities[name] = site["fn"].log_prob(site["value"])
+                densities[name] = site["fn"].log_prob(site["value"]), site["scale"]
                 live[name] = details_of(site).live
                 if name in families:
                     self.latents[name] = _latent(site, " or ".join(sorted(families[name])))

@@ -148,6 +148,8 @@ class _StepProxy(HandlerProxy):
             self._refuse_what_cannot_work(msg)
             if self._sums_out(msg) or self._constrains(msg):
                 return
+            if self._reparameteriser(msg) is not None:
+                self._give_way(msg)
             handler = self._at_this_step(msg)
         before = {**msg}
         handler.process_message(msg)
@@ -175,14 +177,18 @@ class _StepProxy(HandlerProxy):
             raise Retrace
         notes_of(msg).is_supplied = True
 
+    def _reparameteriser(self, msg: Message) -> object:
+        if not isinstance(self.real, handlers.reparam):
+            return None
+        config: Any = self.real.config
+        return config.get(msg["name"]) if isinstance(config, dict) else config(msg)
+
     def _refuse_what_cannot_work(self, msg: Message) -> None:
-        handler, culprit = self.real, None
-        if isinstance(handler, handlers.collapse):
+        culprit = None
+        if isinstance(self.real, handlers.collapse):
             culprit = "handlers.collapse"
-        elif isinstance(handler, handlers.reparam):
-            config: Any = handler.config
-            chosen = config.get(msg["name"]) if isinstance(config, dict) else config(msg)
-            culprit = "NeuTraReparam" if isinstance(chosen, NeuTraReparam) else None
+        elif isinstance(self._reparameteriser(msg), NeuTraReparam):
+            culprit = "NeuTraReparam"
         if culprit:
             raise ValueError(
                 f"site '{msg['name']}': {culprit} treats all its sites jointly, so it cannot act "

@@ -312,6 +312,20 @@ def test_a_last_state_that_a_later_site_reads(float64):
     assert_allclose(np.average(paths, 0, weights), means, atol=1e-6)
 
 
+@pytest.mark.parametrize("other", [np.r_[Y, 1.0], Y + 1], ids=["longer", "changed"])
+def test_draws_of_a_last_state_belong_to_their_data(other):
+    def end(m, last, _):
+        m.observe("end", m.Normal(last, 0.3), np.array(1.0))
+
+    fast, point = sf.accelerate(local_level, Y, end), {"scale": 0.8, "level_last": np.ones((1, 1))}
+    draws = {name: np.array([x]) for name, x in point.items()}
+    assert sf.Posterior(fast, draws, y=jnp.array(Y), after=end).sample(KEY)["level"].shape == (1, 6)
+    assert jax.jit(lambda y: sf.viterbi(fast, point, y, end))(Y)["level"].shape == (6,)
+    assert np.isfinite(log_density(fast, (other, end), {}, point)[0])
+    with pytest.raises(ValueError, match="'level_last'.*These differ"):
+        sf.Posterior(fast, draws, other, end).sample(KEY)
+
+
 def test_members_of_a_plate_are_filtered_one_by_one_unless_they_mix():
     def panel(mix):
         def step(level, _):
@@ -352,6 +366,16 @@ def read_afterwards():
     sample("total", dist.Normal(series(normal, accelerate="marginalize")()[1].sum()), obs=1.0)
 
 
+def read_by_a_scale():
+    with handlers.scale(scale=jnp.exp(series(normal, accelerate="marginalize")()[1].sum())):
+        sample("weighted", dist.Normal(), obs=1.0)
+
+
+def with_a_short_series():
+    model = series(lambda x, _: sample("y", dist.Normal(x)), accelerate="marginalize")
+    handlers.condition(model, {"y": np.ones(2)})()
+
+
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
@@ -372,6 +396,8 @@ def read_afterwards():
         (series(normal, dist.Cauchy, accelerate="whiten"), "Cauchy"),
         (series(normal, accelerate="kalman"), "must be False or one of"),
         (read_afterwards, "'total' reads the loop's outputs"),
+        (read_by_a_scale, "'weighted' reads the loop's outputs"),
+        (with_a_short_series, "'y' has no data"),
     ],
 )
 def test_a_method_that_cannot_apply_says_why(model, reason):
@@ -381,6 +407,12 @@ def test_a_method_that_cannot_apply_says_why(model, reason):
 
 def test_a_site_can_be_left_alone():
     assert latents(sf.accelerate(series(normal, accelerate=False))) == {"shift": (), "level": (6,)}
+
+
+def test_a_site_that_is_reparameterised_outside_is_left_to_that():
+    config = {"level": infer.reparam.LocScaleReparam(0)}
+    model = handlers.reparam(sf.accelerate(local_level), config)
+    assert latents(model) == {"scale": (), "level_decentered": (6,)}
 
 
 def test_handlers_outside_the_accelerated_model():
@@ -516,6 +548,16 @@ def test_arguments_that_make_a_site_read_what_is_integrated_out_are_refused(resu
     with pytest.raises(ValueError, match="'later' reads the (final carry|outputs) of the loop"):
         log_density(fast, (result, "sample"), {}, {})
     assert "later" not in log_density(fast, (result, "deterministic"), {}, {})[1]
+
+
+def test_an_argument_that_was_changed_in_place_is_looked_at_again():
+    def model(is_read):
+        reading_results(1, "sample" if is_read[0] else None)
+
+    flags = np.array([False])
+    fast, flags[0] = sf.accelerate(model, flags), True
+    with pytest.raises(ValueError, match="'later' reads the outputs of the loop"):
+        log_density(fast, (flags,), {}, {})
 
 
 def reading_results(result, kind):
