@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +13,10 @@ from jax.typing import ArrayLike
 from scanflow._control.errors import call_user, check_function, user_facing
 from scanflow._control.outputs import Option, check_structures, describe_branching, merge_outputs
 from scanflow._control.report import report
+from scanflow._ir.compiled import are_alike
 from scanflow._ir.flat import Flat, flatten
 from scanflow._ir.trees import map_leaves
+from scanflow._predication.evaluate import Program
 from scanflow._sites.merge import merge_sites
 from scanflow._sites.record import Site
 from scanflow._sites.supports import Varying, depends_on_sum
@@ -168,6 +171,7 @@ def _run_branches(
     sites = {label: result.sites for label, result in results.items()}
     exits = [exit for result in results.values() for exit in result.exits]
     merged = merge_sites(sites, primitive, broadcast=context.mode.enum is not None)
+    merged = [_as_if_unbranched(site, staged, taken) for site in merged]
     if masks.is_enumerated(taken[0]):
         for site in merged:
             if (
@@ -178,3 +182,20 @@ def _run_branches(
                 raise depends_on_sum(site.info.name)
     report(context, branches.values(), merged, lambda: describe_branching(taken))
     return Outcome(output, merged, exits)
+
+
+def _as_if_unbranched(site: Site, staged: dict[str, Staged[_Branch]], taken: list[Mask]) -> Site:
+    """`site`, with a mask that does not read the predicate if every branch reaches it alike."""
+    reaches = []
+    for body, mask in zip(staged.values(), taken, strict=True):
+        graph = body.program.graph
+        sure = {var: np.ones(mask.shape, bool) for var, x in graph.constants.items() if x is mask}
+        reaches += [
+            partial(Program(graph, {}).run, sure, (own.live, own.gaps), in_loop=in_loop())
+            for own in body.result.sites
+            if (own.info.name, own.info.observers) == (site.info.name, site.info.observers)
+        ]
+    if not site.info.is_sample or len(reaches) != len(staged) or not are_alike(reaches):
+        return site
+    live, gaps = reaches[0]()
+    return site._replace(live=live, gaps=gaps)

@@ -34,6 +34,7 @@ T = TypeVar("T")
 Model = Callable[[], object]
 
 _FROM_COORDINATES = "from coordinates"
+DATA = "data"  # beside a one-step draw
 
 
 class Layout(NamedTuple):
@@ -105,6 +106,8 @@ def ask(
                 log_prob = site["fn"].log_prob(site["value"])
                 total += jnp.sum(log_prob if site["scale"] is None else site["scale"] * log_prob)
             if site["type"] in ("sample", "deterministic") and (found := _answers(site, decoder)):
+                if DRAW in found:
+                    found = {**found, DATA: jnp.broadcast_to(site["value"], full_shape(site))}
                 answers[name] = {k: x[0] if tilts else x for k, x in found.items()}
         return total, answers
 

@@ -13,8 +13,8 @@ from scanflow._compat.numpyro_internals import Message
 from scanflow._control.errors import user_facing
 from scanflow._ir.trees import fits, is_float, where
 from scanflow._sites.gaps import Completion, Marginal, as_support_type, has_marginals
-from scanflow._sites.layers import unwrapped, with_event_axes
-from scanflow._sites.record import Site, notes_of
+from scanflow._sites.layers import reads_nan, unwrapped, with_event_axes
+from scanflow._sites.record import Notes, Site, notes_of
 from scanflow._tracing.frame import FRAMES, Context, Frame
 from scanflow._tracing.masks import as_predicate
 from scanflow._tracing.region import Closing, Outcome, conclude, stage_body
@@ -97,8 +97,10 @@ def _observe(
     shown = where(missing, jnp.nan, value) if is_partial else as_support_type(fn, value)
     with _Present(name, ~missing.all(event)) as observed:
         seen = numpyro.sample(name, marginal if is_partial else fn, obs=shown)
-    if observed.fills_gaps:
-        return seen
+    if observed.notes.present is None:  # a handler has had the site drawn, at its gaps too
+        if impute or not observed.notes.may_stay_gap:
+            return seen
+        missing &= with_event_axes(reads_nan(fn), fn.event_dim)
     if not impute:
         return where(missing, value, seen)
     fills_part = is_partial and has_marginals(fn)
@@ -151,6 +153,5 @@ class _Present(Messenger):
             notes_of(msg).present, self._message = self._present, msg
 
     @property
-    def fills_gaps(self) -> bool:
-        """Whether a handler has had the site drawn, at its gaps too."""
-        return notes_of(self._message).present is None
+    def notes(self) -> Notes:
+        return notes_of(self._message)

@@ -6,14 +6,16 @@ its whole text, so it can never stand for other code, handlers or data.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import jax
+import numpy as np
 
 from scanflow._compat import jax_internals
 from scanflow._ir.graph import cost_of, trace_arrays
 from scanflow._tuning import tuning
+from scanflow._types import Tensor
 
 T = TypeVar("T")
 
@@ -42,3 +44,18 @@ def compiled(fn: Callable[[], T]) -> T:
     if len(_programs) > MOST_PROGRAMS:
         _programs.popitem(last=False)
     return template.fill(program(*constants))
+
+
+def are_alike(functions: Sequence[Callable[[], object]]) -> bool:
+    """Whether the functions provably give the same arrays: by one program, from the same inputs."""
+
+    def identity(constant: Tensor) -> Hashable:
+        is_plain = isinstance(constant, np.ndarray)
+        return np.asarray(constant).tobytes() if is_plain else id(constant)
+
+    jaxprs = [trace_arrays(fn)[0] for fn in functions]
+    inputs = {tuple(map(identity, jax_internals.open_jaxpr(jaxpr)[1])) for jaxpr in jaxprs}
+    try:
+        return len(inputs) == len({jax_internals.fingerprint(x, False) for x in jaxprs}) == 1
+    except jax_internals.Incomparable:
+        return False

@@ -74,7 +74,10 @@ def _with_first_answers(site: Site, frame: Frame) -> Site:
         draw = site.fn.sample(key_for(decoder.key, info.name, loops))
         answers = {PROBABILITY: live, DRAW: draw.reshape(*site.log_prob.shape, -1)}
     else:
-        answers = {PROBABILITY: live, LOG_DENSITY: site.log_prob[..., None]}
+        # Its term of the sum, so that the pointwise terms add up to that.
+        scale = with_dead_entries(site)[0].scale
+        term = site.log_prob if scale is None else scale * site.log_prob
+        answers = {PROBABILITY: live, LOG_DENSITY: term[..., None]}
     answers[PROBABILITY] = answers[PROBABILITY].astype(float)
     return site._replace(
         answers={k: with_rank(x, decoder.plate_rank + 1) for k, x in answers.items()}

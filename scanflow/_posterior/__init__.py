@@ -14,7 +14,8 @@ from scanflow._control.decoding import find_layout
 from scanflow._control.errors import warn
 from scanflow._posterior import arviz, runs
 from scanflow._posterior.batches import over_draws
-from scanflow._posterior.survey import reached_by_chance, survey
+from scanflow._posterior.survey import params_read, reached_by_chance, survey
+from scanflow._sites.layers import NoSampler
 from scanflow._states import given_one_draw
 from scanflow._types import Key
 
@@ -64,9 +65,11 @@ class Posterior:
                 f"{type(model).__name__} and {type(draws).__name__}."
             )
         model = model.given(draws) if isinstance(model, Accelerated) else model
+        model = partial(runs.on_whole_data, model)
         found = survey(partial(model, *args, **kwargs))
         self._draws, self._count = found.checked(draws)
-        if may_be_from_svi and (unset := [x for x in found.params if x not in self._draws]):
+        unset = [x for x in found.params if may_be_from_svi and x not in self._draws]
+        if unset and (unset := params_read(partial(model, *args, **kwargs), unset)):
             warn(
                 f"the param '{unset[0]}' keeps its initial value. If SVI fitted it, pass "
                 "`handlers.substitute(model, svi_result.params)` as the model."
@@ -149,9 +152,14 @@ class Posterior:
         data = over_draws(
             partial(runs.observed, self._fit), key, {k: x[None] for k, x in first.items()}, 1
         )
+        try:
+            replicates = self.replicate(replicate_key)
+        except NoSampler as error:
+            warn(f"to_arviz leaves the replicates out: {error}")
+            replicates = {}
         groups = {
             "posterior": axes.dataset(self.sample(sample_key), self._chains),
-            "posterior_predictive": axes.dataset(self.replicate(replicate_key), self._chains),
+            "posterior_predictive": axes.dataset(replicates, self._chains),
             "observed_data": axes.data(data, uncertain),
             "log_likelihood": axes.likelihood(terms, self._chains, unit),
             "sample_stats": arviz.statistics(self._statistics),

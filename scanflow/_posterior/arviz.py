@@ -98,6 +98,7 @@ class Axes:
 
         self.sizes: dict[str, int] = {}
         self.names: dict[str, list[str]] = {}
+        self._wanted = {name: names for name, (_, names) in wanted.items()}
         for name, (shape, names) in wanted.items():
             own = self.names[name] = []
             for axis, (size, stem) in enumerate(zip(shape, names, strict=True)):
@@ -132,6 +133,13 @@ class Axes:
                 f"those of {', '.join(map(repr, observed))}. Use a plate's name, or give sf.map "
                 "one."
             )
+        for name in observed if unit is not None else ():
+            if unit in self._wanted.get(name, []) and unit not in self.names[name]:
+                raise ValueError(
+                    f"`unit` must be one axis, but '{name}' has a '{unit}' of another length than "
+                    "the rest, whose subjects would never be left out. Put all subjects on one "
+                    "axis, or give the axes different names."
+                )
 
     def dataset(self, sites: _Sites, chains: int) -> "Dataset":
         variables = {

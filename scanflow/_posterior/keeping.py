@@ -10,7 +10,7 @@ from numpyro import distributions as dist
 
 from scanflow._compat.numpyro_internals import Message
 from scanflow._sites.gaps import Marginal, as_support_type, complete, has_marginals
-from scanflow._sites.layers import unwrapped, with_event_axes
+from scanflow._sites.layers import require_sampler, unwrapped, with_event_axes
 from scanflow._sites.record import full_shape, is_factor, notes_of
 from scanflow._tracing import given
 from scanflow._tracing.frame import Frame, StepHandler
@@ -32,21 +32,25 @@ class Keep(StepHandler):
     """Each entry in `kept` keeps its value. Every other is drawn, whatever `obs` holds.
 
     Entries line up from index 0 on every axis. A `seed` handler must stand outside this one.
+    With `may_leave_gaps`, a gap whose law is NaN stays the gap that the step saw in the fit.
     """
 
-    def __init__(self, kept: Mapping[str, Kept]) -> None:
+    def __init__(self, kept: Mapping[str, Kept], may_leave_gaps: bool = False) -> None:
         super().__init__()
-        self._kept = kept
+        self._kept, self._may_leave_gaps = kept, may_leave_gaps
 
     def process_step(self, msg: Message, loops: list[Frame]) -> None:
         if msg["type"] != "sample" or is_factor(msg):
             return
+        if msg["value"] is not None and not msg["is_observed"]:
+            return  # the model's own handlers fix this latent
         notes, shape = notes_of(msg), full_shape(msg)
-        notes.present, notes.prefixes = None, []
+        notes.present, notes.prefixes, notes.may_stay_gap = None, [], self._may_leave_gaps
         msg[_OBSERVED_TYPE] = None if msg["value"] is None else jnp.result_type(msg["value"])
         msg["kwargs"] = {**msg["kwargs"], "sample_shape": ()}
         msg["fn"], msg["value"] = msg["fn"].expand(shape[: len(shape) - msg["fn"].event_dim]), None
         if msg["name"] not in self._kept:
+            require_sampler(msg["name"], msg["fn"])
             return
         kept, step_shape = self._kept[msg["name"]], planned_shape(msg)
         whole = (*(loop.context.length or 0 for loop in loops), *step_shape)
@@ -67,6 +71,7 @@ class Keep(StepHandler):
         if is_all:
             msg["value"] = at_this_step(0)
         else:
+            require_sampler(msg["name"], msg["fn"])
             msg[_KEPT] = Kept(at_this_step(0), at_this_step(1))
 
     def postprocess_message(self, msg: Message) -> None:

@@ -8,18 +8,21 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from numpyro import handlers
+from numpyro.primitives import Messenger
 
 from scanflow._compat.numpyro_internals import Message
-from scanflow._control.decoding import Layout, Model, ask, paths_in
+from scanflow._control.decoding import DATA, Layout, Model, ask, paths_in
 from scanflow._control.observe import IMPUTED
 from scanflow._ir.trees import extend_to, is_float
 from scanflow._marginal.accelerator import AsWritten
 from scanflow._marginal.terms import DRAW, LOG_DENSITY, PROBABILITY
 from scanflow._mode import Question
 from scanflow._posterior.keeping import Keep, Kept, padded
+from scanflow._sites.layers import reads_nan, require_sampler
 from scanflow._sites.publish import details_of, live
 from scanflow._sites.record import full_shape, is_factor
 from scanflow._states import given_one_draw
+from scanflow._tracing.boundary import all_members
 from scanflow._tracing.frame import isolated
 from scanflow._types import Array, Key, Mask, PyTree
 
@@ -64,8 +67,21 @@ class Fit(NamedTuple):
         return _sites_of(trace)
 
 
-def _seeded_if_needed(model: Callable, key: Key, *args: object, **kwargs: object) -> None:
-    """A key for subsampling and `prng_key`. Every sample site has a value, or is hidden."""
+class _WholeData(Messenger):
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "plate" and msg["value"] is None:
+            size = msg["args"][0]
+            msg["args"], msg["value"] = (size, None), all_members(size)
+
+
+def on_whole_data(model: Callable, /, *args: object, **kwargs: object) -> None:
+    """Run `model` without subsampling, so that an entry is the same observation in every draw."""
+    with _WholeData():
+        model(*args, **kwargs)
+
+
+def _seeded_if_needed(model: Callable, key: Key, /, *args: object, **kwargs: object) -> None:
+    """A key for `prng_key`. Every sample site has a value, or is hidden."""
     with handlers.seed(rng_seed=key, hide_types=["sample"]):
         model(*args, **kwargs)
 
@@ -114,12 +130,16 @@ def observed(fit: Fit, key: Key, draw: Draw) -> Result:
     return Result({n: _entries(site) for n, site in trace.items() if _is_data(site)})
 
 
-def _rerun(model: Model, kept: Mapping[str, Kept], key: Key) -> Trace:
+def _rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> Trace:
+    def param(site: Message) -> Array | None:
+        return draw.get(site["name"]) if site["type"] == "param" else None
+
     with (
         isolated(),
         AsWritten(),
         handlers.seed(rng_seed=key),
-        Keep(kept),
+        handlers.substitute(substitute_fn=param),
+        keep,
         handlers.trace() as trace,
     ):
         model()
@@ -131,8 +151,9 @@ def replicate(fit: Fit, key: Key, draw: Draw) -> Result:
     fitted = fit.trace(fit_key, draw)
     latents = {n: x for n, x in fitted.items() if x["type"] == "sample" and not x["is_observed"]}
     kept = {name: _coordinates(site) for name, site in latents.items()}
-    trace = _rerun(partial(fit.model, *fit.args, **fit.kwargs), kept, key)
-    sites = {}
+    model = partial(fit.model, *fit.args, **fit.kwargs)
+    trace = _rerun(model, Keep(kept, may_leave_gaps=True), key, draw)
+    sites, excused = {}, dict(kept)
     for name, site in trace.items():
         if _is_data(site):
             # The gaps are drawn and fed forward, but have no data to be compared with.
@@ -141,7 +162,8 @@ def replicate(fit: Fit, key: Key, draw: Draw) -> Result:
             is_gap = extend_to(live(old), value.ndim) & jnp.isnan(_value(old))
             is_gap |= False if gaps is None else extend_to(gaps, value.ndim)
             sites[name] = Entries(value, extend_to(live(site), value.ndim) & ~is_gap)
-    return Result(sites, _nan_faults(trace, kept))
+            excused[name] = Kept(value, is_gap)
+    return Result(sites, _nan_faults(trace, excused))
 
 
 def forecast(fit: Fit, new_run: Model, key: Key, draw: Draw) -> Result:
@@ -162,7 +184,7 @@ def forecast(fit: Fit, new_run: Model, key: Key, draw: Draw) -> Result:
         densities[source] += densities.pop(name)
         scored[source] ^= scored.pop(name)
 
-    trace = _rerun(new_run, kept, key)
+    trace = _rerun(new_run, Keep(kept), key, draw)
     faults = {}
     for name in kept:
         message = (
@@ -198,8 +220,8 @@ def _nan_faults(trace: Trace, kept: Mapping[str, Kept]) -> OrderedDict[str, Mask
             where = jnp.ones(kept[name].value.shape, bool) if where is None else where
             is_drawn &= ~padded(where, value.shape).all(range(is_drawn.ndim, value.ndim))
         is_nan = jnp.isnan(value).any(range(is_drawn.ndim, value.ndim))
-        if site["fn"].support.is_discrete:  # an integer drawn from a NaN is only out of place
-            is_nan |= ~jnp.isfinite(site["fn"].log_prob(site["value"]))
+        if site["fn"].support.is_discrete:  # an integer drawn from a NaN is at most out of place
+            is_nan |= ~jnp.isfinite(site["fn"].log_prob(site["value"])) | reads_nan(site["fn"])
         message = (
             f"site '{name}': a new draw is NaN, so the step has read padding or a gap. Carry the "
             "value that numpyro.sample or sf.observe returns in place of the data, and give every "
@@ -211,15 +233,24 @@ def _nan_faults(trace: Trace, kept: Mapping[str, Kept]) -> OrderedDict[str, Mask
 
 def pointwise(fit: Fit, question: Question, key: Key, draw: Draw) -> Result:
     """Each observed entry's log density or a draw of it, given the past or the other entries."""
-    layout, sites = fit.layout, {}
-    for name, answers in ask(fit.given(draw, key), layout, question, key).items():
-        if name in layout.observed and (question != "one_step" or name not in layout.factors):
-            batch_shape = layout.batch_shapes[name]
-            is_draw = question == "one_step"
-            value = (
-                answers[DRAW].reshape(layout.shapes[name])
-                if is_draw
-                else answers[LOG_DENSITY].reshape(batch_shape)
-            )
-            sites[name] = Entries(value, answers[PROBABILITY].reshape(batch_shape))
+    layout, sites, is_draw = fit.layout, {}, question == "one_step"
+
+    def check(site: Message) -> None:
+        if is_draw and _is_data(site):
+            require_sampler(site["name"], site["fn"])
+
+    model = handlers.substitute(fit.given(draw, key), substitute_fn=check)
+    for name, answers in ask(model, layout, question, key).items():
+        if name not in layout.observed or (is_draw and name in layout.factors):
+            continue
+        shape, reached = (
+            layout.shapes[name],
+            answers[PROBABILITY].reshape(layout.batch_shapes[name]),
+        )
+        if is_draw:
+            is_there = ~jnp.isnan(answers[DATA]).reshape(shape)
+            reached = extend_to(reached, len(shape)) * is_there
+            sites[name] = Entries(answers[DRAW].reshape(shape), reached)
+        else:
+            sites[name] = Entries(answers[LOG_DENSITY].reshape(reached.shape), reached)
     return Result(sites)

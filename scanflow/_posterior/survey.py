@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from numpyro import handlers
+from numpyro.primitives import Messenger
 
-from scanflow._accelerate.study import Study
+from scanflow._accelerate.study import Marker, Study
 from scanflow._compat.numpyro_internals import Message
 from scanflow._control.decoding import Model
 from scanflow._marginal.accelerator import AsWritten
@@ -64,6 +65,11 @@ def survey(model: Model) -> Survey:
     def any_value(site: Message) -> Array | None:
         if site["type"] not in ("sample", "param") or site["value"] is not None:
             return None
+        if site.get("is_observed"):
+            raise ValueError(
+                f"site '{site['name']}' is conditioned on a series shorter than its loop, so some "
+                "of it is no data. Fit the span of the data, and give `forecast` the longer one."
+            )
         unset.add(site["name"])
         if site["type"] == "param" or site["fn"].support.is_discrete:
             return None
@@ -78,8 +84,8 @@ def survey(model: Model) -> Survey:
                 optional.update([name] * (choices_of(site["fn"]) is not None))
             elif name in unset and site["type"] == "param":
                 params.append(name)
-                if hasattr(site["value"], "shape"):
-                    shapes[name] = site["value"].shape
+                if jax.tree_util.all_leaves([site["value"]]):
+                    shapes[name] = np.shape(site["value"])
                     optional.add(name)
 
     watcher = AsWritten(only_watches=True)
@@ -91,3 +97,28 @@ def survey(model: Model) -> Survey:
 def reached_by_chance(model: Model, names: list[str]) -> set[str]:
     """Those of these sites of which a latent decides what is live."""
     return set(Study(lambda _: AsWritten()(model)()).deciders(names))
+
+
+def params_read(model: Model, names: list[str]) -> list[str]:
+    """Those of these params that a site reads. A module whose weights are sampled reads none."""
+
+    def marked(mark: Marker) -> None:
+        with AsWritten(), _MarkedParams(mark):
+            model()
+
+    study = Study(marked)
+    read = {name for sources in study.densities_read().values() for name in sources}
+    return [name for name in names if name in read or study.deterministics_reading({name})]
+
+
+class _MarkedParams(Messenger):
+    def __init__(self, mark: Marker) -> None:
+        super().__init__()
+        self._mark = mark
+
+    def postprocess_message(self, msg: Message) -> None:
+        def marked(leaf: Array) -> Array:
+            return (leaf + self._mark(msg["name"])).astype(jnp.result_type(leaf))
+
+        if msg["type"] == "param":
+            msg["value"] = jax.tree.map(marked, msg["value"])

@@ -10,7 +10,7 @@ from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDist
 
 from scanflow._compat import numpyro_internals
 from scanflow._ir.trees import where
-from scanflow._sites.layers import each_entry, unwrapped, with_event_axes
+from scanflow._sites.layers import each_entry, each_number, unwrapped, with_event_axes
 from scanflow._sites.pseudo_prior import PseudoPrior
 from scanflow._types import Array, Key, Mask
 
@@ -86,7 +86,7 @@ class SiteDistribution(Distribution):
         return each_entry(self.entries, lambda fn: fn.variance)
 
     def entropy(self) -> Array:
-        return each_entry(self.entries, lambda fn: fn.entropy())
+        return each_number(self.entries, lambda fn: jnp.asarray(fn.entropy()))
 
     def cdf(self, value: Array) -> Array:
         return each_entry(self.entries, lambda fn, x: _plain(fn).cdf(x), self._whole(value))

@@ -133,6 +133,12 @@ def each_entry(fn: Distribution, read: Callable[..., Array], *values: Array) -> 
     return each_entry(fn.base, read, *values) if isinstance(fn, Reached) else read(fn, *values)
 
 
+def each_number(fn: Distribution, read: Callable[[Distribution], Array]) -> Array:
+    """As `each_entry`, where `read` gives one number for each event."""
+    numbers = each_entry(fn, lambda own: with_event_axes(read(own), own.event_dim))
+    return numbers.reshape(numbers.shape[: numbers.ndim - fn.event_dim])
+
+
 class Wrapper(Distribution):
     """A distribution of scanflow's that only changes how `base_dist` is scored."""
 
@@ -164,6 +170,38 @@ def unwrapped(fn: Distribution) -> Distribution:
     while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
     return fn
+
+
+class NoSampler(NotImplementedError):
+    pass
+
+
+def require_sampler(name: str, fn: Distribution) -> None:
+    kind = type(unwrapped(fn))
+    if kind.sample is Distribution.sample:
+        raise NoSampler(
+            f"site '{name}' must be drawn, but {kind.__name__} has no `sample` method. Give it one."
+        )
+
+
+def reads_nan(fn: Distribution) -> Mask:
+    """The batch entries that have a NaN parameter. A discrete law's density need not show it."""
+
+    def of_own(fn: Distribution) -> Mask:
+        found = jnp.zeros(fn.batch_shape, bool)
+        for name, value in vars(fn).items():
+            constraint = fn.arg_constraints.get(name)
+            if isinstance(value, Distribution):
+                inner = reads_nan(value)
+                own = inner.any(range(min(value.event_dim - fn.event_dim, 0), 0))
+            elif constraint and not constraints.is_dependent(constraint) and value is not None:
+                own = jnp.isnan(value).any(range(-constraint.event_dim, 0))
+            else:
+                continue
+            found |= own if fits(own.shape, fn.batch_shape) else False
+        return found
+
+    return each_number(fn, of_own)
 
 
 def log_prob_at_live(

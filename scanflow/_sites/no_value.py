@@ -15,8 +15,8 @@ from scanflow._compat.numpyro_internals import Message
 from scanflow._types import Array, PyTree
 
 REMEDY = (
-    "Move what reads it into the step, or use the final carry; to see the states, use "
-    "sf.Posterior, sf.viterbi or sf.smooth."
+    "Move what reads it into the step, or use a part of the final carry that the states feed; to "
+    "see the states, use sf.Posterior, sf.viterbi or sf.smooth."
 )
 
 

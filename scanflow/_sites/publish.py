@@ -15,7 +15,7 @@ from scanflow._ir.trees import extend_to, where
 from scanflow._mode import InferenceMode, Method
 from scanflow._sites import kl, supports  # noqa: F401  (kl registers its rules)
 from scanflow._sites.distribution import SiteDistribution, named
-from scanflow._sites.layers import Total, with_event_axes
+from scanflow._sites.layers import Total, reads_nan, with_event_axes
 from scanflow._sites.no_value import is_valueless
 from scanflow._sites.pseudo_prior import PseudoPrior
 from scanflow._sites.record import Axis, Info, Site
@@ -116,7 +116,10 @@ def finish(site: Site, mode: InferenceMode) -> Finished | None:
                 is_scaled = scale is not None and (np.ndim(scale) or not mode.summing_trace)
                 total = (scale * log_prob if is_scaled else log_prob).sum(range(info.time_rank))
         if info.reads_gaps and site.log_prob is not None:
-            has_nan = jnp.isnan(site.log_prob).any()
+            is_nan = jnp.isnan(site.log_prob)
+            if site.support is not None and site.support.is_discrete:
+                is_nan |= reads_nan(site.fn) & (True if site.live is None else site.live)
+            has_nan = is_nan.any()
     return Finished(info, message, site.live, site.gaps, site.answers, unread, total, has_nan)
 
 

@@ -42,6 +42,7 @@ class Boundary(Messenger):
             return
         msg["value"] = answer["value"]
         if msg["type"] == "plate":
+            msg["args"] = answer["args"]
             msg["cond_indep_stack"] = msg["cond_indep_stack"] + answer["cond_indep_stack"]
         elif msg["type"] == "mutable":
             self._lend(msg)
@@ -56,9 +57,7 @@ class Boundary(Messenger):
             request["scale"] = None
             request.pop("plate_to_scale", None)
         if msg["type"] == "plate" and msg["args"][1] in (None, msg["args"][0]):
-            # Concrete, so that indexing by it provably leaves each member its own.
-            with jax_internals.right_now():
-                request["value"] = jax.device_put(np.arange(msg["args"][0]))
+            request["value"] = all_members(msg["args"][0])
         return request
 
     def _lend(self, msg: Message) -> None:
@@ -109,6 +108,12 @@ class Backstop(Messenger):
                 "model under numpyro.handlers.seed, MCMC, SVI or Predictive, or give the site a "
                 "value. If the fit summed it out, use sf.Posterior for likelihoods and ArviZ."
             )
+
+
+def all_members(size: int) -> jax.Array:
+    """A plate's indices: concrete, so that indexing by them provably leaves each member its own."""
+    with jax_internals.right_now():
+        return jax.device_put(np.arange(size))
 
 
 def ask_outside(context: Context, question: Hashable, request: Message) -> None:

@@ -214,3 +214,10 @@ def test_simulation_follows_the_chosen_branch():
 def test_nuts_recovers_a_site_whose_support_differs_by_branch(optimised):
     mcmc = fit(NUTS(gated, max_tree_depth=5), draws=6000)
     assert_gated_law(mcmc.get_samples())
+
+
+def test_entropy_has_one_number_for_each_event_of_a_branch():
+    laws = [dist.Normal(0, scale).expand([2]).to_event(1) for scale in (1.0, 2.0)]
+    entropy = trace_of(either(NO, *laws))["x"]["fn"].entropy()
+    assert entropy.shape == ()
+    close(entropy, 2 * stats.norm.entropy(0, 2))

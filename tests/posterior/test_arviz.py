@@ -144,3 +144,60 @@ def test_a_latent_exit_needs_a_unit_even_if_every_draw_agrees():
 
     with pytest.raises(ValueError, match="a latent decides which entries of 'y'"):
         sf.Posterior(model, {"limit": np.array([2.0, 3.0])}).to_arviz(jax.random.key(0))
+
+
+def regimes(y, chooser, second):
+    limit = sample("limit", dist.Normal())
+
+    def step(last, y_t):
+        is_high = last > limit if chooser == "latent" else sample("high", dist.Bernoulli(0.5)) == 1
+        low = {
+            "alike": lambda: sf.observe("y", dist.Normal(-1), y_t),
+            "absent": lambda: y_t,
+            "with other gaps": lambda: sf.observe("y", dist.Normal(-1), y_t, missing=y_t > 1),
+        }[second]
+        sf.cond(is_high, lambda: sf.observe("y", dist.Normal(1), y_t), low)
+        return jnp.nan_to_num(y_t), None
+
+    sf.scan(step, 0.0, y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chooser", ["latent", "state"])
+@pytest.mark.parametrize("y", [[1.0, 0.3, 2.0], [1.0, np.nan, 2.0]], ids=["whole", "with a gap"])
+def test_a_site_needs_no_unit_if_every_branch_reaches_it_alike(chooser, y):
+    y, draws = np.array(y, "float32"), {"limit": np.array([0.5])}
+    terms = sf.Posterior(regimes, draws, y, chooser, "alike").to_arviz(KEY).log_likelihood["y"]
+    high = np.array([0, 1, 0]) if chooser == "latent" else 0.5
+    expected = np.log(high * stats.norm.pdf(y, 1) + (1 - high) * stats.norm.pdf(y, -1))
+    assert_allclose(terms[0, 0], expected[~np.isnan(y)], rtol=1e-5)
+    for second in ("absent", "with other gaps"):
+        with pytest.raises(ValueError, match="a latent decides which entries of 'y'"):
+            sf.Posterior(regimes, draws, y, chooser, second).to_arviz(KEY)
+
+
+def test_a_unit_that_names_axes_of_two_lengths_is_refused():
+    def model():
+        sf.map(lambda y: sample("treated", dist.Normal(), obs=y), np.zeros(3), name="person")
+        sf.map(lambda y: sample("control", dist.Normal(), obs=y), np.zeros(2), name="person")
+
+    with pytest.raises(ValueError, match="'control' has a 'person' of another length"):
+        sf.Posterior(model, {}).to_arviz(KEY, unit="person")
+
+
+def test_a_law_that_cannot_be_drawn_has_a_likelihood_and_no_replicates():
+    class Squares(dist.Distribution):
+        support = dist.constraints.real
+
+        def log_prob(self, value):
+            return -(value**2)
+
+    def model():
+        sf.scan(lambda _, y: (None, sample("y", Squares(), obs=y)), None, np.arange(3.0))
+
+    posterior = sf.Posterior(model, {})
+    for one_step in (False, True):
+        with pytest.raises(NotImplementedError, match="'y'.*Squares has no `sample`"):
+            posterior.replicate(KEY, one_step=one_step)
+    with pytest.warns(UserWarning, match="leaves the replicates out: site 'y'"):
+        assert_allclose(posterior.to_arviz(KEY).log_likelihood["y"], [[[0, -1, -4]]])

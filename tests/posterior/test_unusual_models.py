@@ -1,0 +1,133 @@
+"""`Posterior` on models with params, handlers, branches and laws that the recipes do not show."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_allclose
+from numpyro import handlers, plate, sample
+from numpyro.infer.util import initialize_model
+from scipy import special, stats
+
+import scanflow as sf
+
+pytestmark = pytest.mark.slow_after(1)
+
+KEY, NAN = jax.random.key(0), np.nan
+Y = np.array([1.0, 0.3, 2.0], "float32")
+MANY = {"unused": np.zeros(2000)}
+
+
+def series(step, *xs):
+    sf.scan(lambda _, row: (None, step(*row)), None, xs)
+
+
+@pytest.mark.parametrize("init", [0.0, jnp.zeros(())], ids=["number", "array"])
+def test_a_param_in_the_draws_is_used_by_every_method(init):
+    def model(y):
+        mean = numpyro.param("mean", init)
+        series(lambda y: sf.observe("y", dist.Normal(mean, 1e-3), y), y)
+
+    posterior = sf.Posterior(model, {"mean": np.array([7.0])}, np.full(2, 7.0))
+    assert_allclose(posterior.replicate(KEY)["y"], 7, atol=0.01)
+    assert_allclose(posterior.replicate(KEY, one_step=True)["y"], 7, atol=0.01)
+    assert_allclose(posterior.forecast(KEY, np.array([7, 7, NAN]))["y"], 7, atol=0.01)
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_only_a_param_that_is_read_draws_a_warning(is_read, recwarn):
+    def model():
+        weights = dict(numpyro.param("net", {"weight": jnp.ones(2), "bias": jnp.zeros(())}))
+        weights["weight"] = sample("weight", dist.Normal().expand([2]))
+        sample("y", dist.Normal(weights["bias" if is_read else "weight"].sum()), obs=1.0)
+
+    sf.Posterior(model, {"weight": np.ones((1, 2))})
+    assert ["'net' keeps" in str(x.message) for x in recwarn] == [True] * is_read
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_subsampled_plate_is_scored_whole(in_loop):
+    data = jnp.arange(6.0)
+
+    def observed(*_):
+        with plate("person", 6, subsample_size=3) as chosen:
+            sample("y", dist.Normal(), obs=data[chosen])
+
+    posterior = sf.Posterior(
+        lambda: series(observed, Y[:1]) if in_loop else observed(), {"unused": np.zeros(2)}
+    )
+    found = posterior.log_likelihood()["y"].reshape(2, 6)
+    assert_allclose(found, [stats.norm.logpdf(data)] * 2, rtol=1e-6)
+    assert posterior.replicate(KEY)["y"].size == 12
+
+
+@pytest.mark.parametrize("given", ["past", "others"])
+def test_a_scaled_observation_of_a_summed_out_state_counts_as_in_the_sum(given):
+    def step(y):
+        state = sample("state", dist.Bernoulli(0.3))
+        with handlers.scale(scale=3.0):
+            sample("y", dist.Normal(state), obs=y)
+
+    terms = 3 * stats.norm.logpdf(Y[:, None], [0, 1])
+    found = sf.Posterior(lambda: series(step, Y), {}).log_likelihood(given=given)["y"][0]
+    assert_allclose(found, special.logsumexp(terms, 1, [0.7, 0.3]), rtol=1e-5)
+
+
+def test_a_latent_that_the_model_fixes_stays_fixed_in_a_forecast():
+    def model(y):
+        series(lambda y: sf.observe("y", dist.Normal(sample("u", dist.Normal())), y), y)
+
+    posterior = sf.Posterior(handlers.substitute(model, {"u": 10.0}), {}, Y)
+    assert posterior.forecast(KEY, np.r_[Y, NAN])["u"].tolist() == [[10.0] * 4]
+
+
+LOGIT_LAWS = {
+    "Bernoulli": lambda x: dist.Bernoulli(logits=x),
+    "Binomial": lambda x: dist.Binomial(1, logits=x),
+    "inflated": lambda x: dist.ZeroInflatedDistribution(dist.Bernoulli(logits=x), gate=0.1),
+}
+
+
+@pytest.mark.parametrize("law", LOGIT_LAWS)
+def test_a_nan_logit_is_refused_though_its_density_may_hide_it(law):
+    def regression(x, y):
+        series(lambda x, y: sf.observe("y", LOGIT_LAWS[law](x), y), x, y)
+
+    def autoregression(y):
+        pull = sample("pull", dist.Normal())
+        sf.scan(lambda last, y: (sf.observe("y", LOGIT_LAWS[law](pull * last), y), None), 0.0, y)
+
+    posterior, longer = sf.Posterior(regression, {}, np.ones(1), np.ones(1)), np.array([1, NAN])
+    assert posterior.forecast(KEY, np.ones(2), longer)["y"].shape == (1, 2)
+    with pytest.raises(ValueError, match="'y'.*new draw is NaN"):
+        posterior.forecast(KEY, longer, longer)
+    with pytest.raises(ValueError, match="'y' has gaps.*impute=True"):
+        initialize_model(KEY, autoregression, model_args=(np.array([1, NAN, 0]),))
+
+
+@pytest.mark.parametrize("law", [dist.Poisson, dist.Normal])
+def test_a_row_whose_covariate_is_missing_too_stays_a_gap_in_a_replicate(law):
+    def step(last, row):
+        y = sf.observe("y", law(row[0] + last), row[1])
+        return jnp.where(jnp.isnan(y), last, y), None
+
+    rows = np.array([2.0, NAN, 3.0])
+    found = sf.Posterior(lambda: sf.scan(step, 0.0, (rows, rows)), MANY).replicate(KEY)["y"]
+    assert_allclose(found.mean(0).filled(NAN), [2, NAN, 5], atol=0.2)
+
+
+def test_a_missing_coordinate_is_masked_in_both_kinds_of_replicate():
+    y, law = np.array([[1.0, NAN], [0, 2]]), dist.MultivariateNormal(jnp.zeros(2), jnp.eye(2))
+    posterior = sf.Posterior(lambda: series(lambda y: sf.observe("y", law, y), y), {})
+    for one_step in (False, True):
+        assert (posterior.replicate(KEY, one_step=one_step)["y"].mask == np.isnan(y)).all()
+
+
+def test_a_short_condition_is_refused_with_the_way_to_forecast():
+    def model():
+        series(lambda _: sample("y", dist.Normal()), np.zeros(5))
+
+    with pytest.raises(ValueError, match="'y' is conditioned on a series shorter.*`forecast`"):
+        sf.Posterior(handlers.condition(model, {"y": Y}), {})
