@@ -232,6 +232,7 @@ def test_an_append_only_loop_carries_no_buffer():
     assert loops and not any("4321" in line for line in loops)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("method", ["sum", "marginalize", "whiten"])
 def test_a_hidden_chain_keeps_no_buffer_in_the_loop(method, reverse):

@@ -1,19 +1,22 @@
 """Whether an accelerated model is called on the arguments that it was made for."""
 
+import inspect
 import zlib
 from collections import Counter
+from collections.abc import Callable
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from scanflow._compat import jax_internals
-from scanflow._types import PyTree, Shape
+from scanflow._types import Shape
 
+Arguments = tuple[tuple, dict]
 Data = list[tuple[Shape, int | None]]
 
 
-def identities(arguments: PyTree) -> list[object]:
+def identities(arguments: Arguments) -> list[object]:
     """What can steer a model's Python code. Of a tracer, only its type can."""
     paths = jax.tree.leaves_with_path(arguments, is_leaf=lambda x: x is None)
     return [
@@ -27,9 +30,11 @@ def identities(arguments: PyTree) -> list[object]:
     ]
 
 
-def data_in(arguments: PyTree) -> Data:
+def data_in(model: Callable, arguments: Arguments) -> Data:
     """The shape and the checksum of each array and number, whatever holds it."""
-    leaves = jax.tree.leaves(arguments)
+    bound = inspect.signature(model).bind(*arguments[0], **arguments[1])
+    bound.apply_defaults()
+    leaves = jax.tree.leaves(bound.arguments)
     return [
         (np.shape(x), _checksum(x))
         for x in leaves
@@ -60,7 +65,7 @@ def are_same(new: list[object], old: list[object] | None) -> bool:
 
 
 def differ(new: Data, old: Data) -> bool:
-    """By their shapes alone, if some cannot be read. They may be passed by position or by name."""
+    """By their shapes alone, if some cannot be read."""
     if any(checksum is None for _, checksum in [*new, *old]):
         return sorted(shape for shape, _ in new) != sorted(shape for shape, _ in old)
     return Counter(new) != Counter(old)

@@ -13,7 +13,7 @@ from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.distributions import Distribution, constraints
 
-from scanflow._accelerate.arguments import are_same, data_in, differ, identities
+from scanflow._accelerate.arguments import Arguments, are_same, data_in, differ, identities
 from scanflow._accelerate.study import Marker, Study
 from scanflow._compat import jax_internals, numpyro_internals
 from scanflow._compat.numpyro_internals import Message
@@ -23,7 +23,7 @@ from scanflow._marginal.accelerator import Acceleration, Accelerator, AsWritten,
 from scanflow._mode import Decoder, innermost
 from scanflow._sites.publish import details_of
 from scanflow._tracing.frame import real_handlers
-from scanflow._types import Array, Key, PyTree, Shape
+from scanflow._types import Array, Key, Shape
 
 SUFFIXES = {"whiten": "_white", "pack": "_packed"}
 LAST = "_last"
@@ -159,12 +159,12 @@ class Accelerated:
     """A model with the signature and the posterior of `model`."""
 
     def __init__(
-        self, model: Callable, plan: Acceleration, verdicts: Mapping[str, str], arguments: PyTree
+        self, model: Callable, plan: Acceleration, verdicts: Mapping[str, str], arguments: Arguments
     ) -> None:
         functools.update_wrapper(self, model, updated=())
         self.model, self.plan, self.verdicts = model, plan, verdicts
         self._proved_on: list[object] | None = identities(arguments)
-        self._data = data_in(arguments)
+        self._data = data_in(model, arguments) if plan.last_shapes else []
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_proved_on": None}
@@ -182,7 +182,7 @@ class Accelerated:
         rest = {name: x for name, x in self.plan.methods.items() if x not in SUFFIXES}
         return replace(self.plan, methods=rest)
 
-    def _prove(self, model: Callable[[], object], arguments: PyTree) -> None:
+    def _prove(self, model: Callable[[], object], arguments: Arguments) -> None:
         """On other arguments, other sites may read the results that have no value."""
         plan, new = replace(self._marginal_plan(), valueless=frozenset()), identities(arguments)
         if not plan.methods or are_same(new, self._proved_on):
@@ -198,9 +198,9 @@ class Accelerated:
         valueless = study.deterministics_reading(study.marks)
         self.plan, self._proved_on = replace(self.plan, valueless=valueless), new
 
-    def _require_same_data(self, arguments: PyTree) -> None:
+    def _require_same_data(self, arguments: Arguments) -> None:
         """The coordinates of a last state are relative to its filter, and so to the data."""
-        if differ(data_in(arguments), self._data):
+        if differ(data_in(self.model, arguments), self._data):
             name = next(iter(self.plan.last_shapes))
             raise ValueError(
                 f"a site reads the last state of '{name}', so the draws hold that state, as "

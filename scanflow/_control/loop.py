@@ -150,7 +150,7 @@ def _stack(
     context: Context, loop: Loop, chains: Sequence[Chain], results: Results, name: str | None
 ) -> Stacks:
     """The results in the order of `xs`, with the chains put back."""
-    first_site = next((site.info.name for site in loop.outputs.sites), None)
+    first_site = next((x.info.name for x in loop.outputs.sites if x.info.is_sample), None)
     axis = Axis(name, context.kind == "map", context.reverse, first_site)
 
     def over_time(var: Var) -> Array:

@@ -98,8 +98,8 @@ def _observe(
     with _Present(name, ~missing.all(event)) as observed:
         seen = numpyro.sample(name, marginal if is_partial else fn, obs=shown)
     if observed.notes.present is None:  # a handler has had the site drawn, at its gaps too
-        if impute or not observed.notes.may_stay_gap:
-            return seen
+        if impute or not observed.notes.may_stay_gap or not fn.support.is_discrete:
+            return seen  # a float that is drawn from a NaN is NaN itself
         missing &= with_event_axes(reads_nan(fn), fn.event_dim)
     if not impute:
         return where(missing, value, seen)

@@ -15,6 +15,7 @@ from scanflow._control.errors import warn
 from scanflow._posterior import arviz, runs
 from scanflow._posterior.batches import over_draws
 from scanflow._posterior.survey import params_read, reached_by_chance, survey
+from scanflow._posterior.whole_data import on_whole_data
 from scanflow._sites.layers import NoSampler
 from scanflow._states import given_one_draw
 from scanflow._types import Key
@@ -65,7 +66,7 @@ class Posterior:
                 f"{type(model).__name__} and {type(draws).__name__}."
             )
         model = model.given(draws) if isinstance(model, Accelerated) else model
-        model = partial(runs.on_whole_data, model)
+        model = partial(on_whole_data, model)
         found = survey(partial(model, *args, **kwargs))
         self._draws, self._count = found.checked(draws)
         unset = [x for x in found.params if may_be_from_svi and x not in self._draws]

@@ -47,7 +47,8 @@ class Keep(StepHandler):
         notes, shape = notes_of(msg), full_shape(msg)
         notes.present, notes.prefixes, notes.may_stay_gap = None, [], self._may_leave_gaps
         msg[_OBSERVED_TYPE] = None if msg["value"] is None else jnp.result_type(msg["value"])
-        msg["kwargs"] = {**msg["kwargs"], "sample_shape": ()}
+        if msg["kwargs"].get("sample_shape"):  # `do` gets its key by sharing these
+            msg["kwargs"] = {**msg["kwargs"], "sample_shape": ()}
         msg["fn"], msg["value"] = msg["fn"].expand(shape[: len(shape) - msg["fn"].event_dim]), None
         if msg["name"] not in self._kept:
             require_sampler(msg["name"], msg["fn"])

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from numpyro import handlers
-from numpyro.primitives import Messenger
 
 from scanflow._compat.numpyro_internals import Message
 from scanflow._control.decoding import DATA, Layout, Model, ask, paths_in
@@ -22,7 +21,6 @@ from scanflow._sites.layers import reads_nan, require_sampler
 from scanflow._sites.publish import details_of, live
 from scanflow._sites.record import full_shape, is_factor
 from scanflow._states import given_one_draw
-from scanflow._tracing.boundary import all_members
 from scanflow._tracing.frame import isolated
 from scanflow._types import Array, Key, Mask, PyTree
 
@@ -65,19 +63,6 @@ class Fit(NamedTuple):
         with isolated(), AsWritten(), handlers.trace() as trace:
             self.given(draw, key)()
         return _sites_of(trace)
-
-
-class _WholeData(Messenger):
-    def process_message(self, msg: Message) -> None:
-        if msg["type"] == "plate" and msg["value"] is None:
-            size = msg["args"][0]
-            msg["args"], msg["value"] = (size, None), all_members(size)
-
-
-def on_whole_data(model: Callable, /, *args: object, **kwargs: object) -> None:
-    """Run `model` without subsampling, so that an entry is the same observation in every draw."""
-    with _WholeData():
-        model(*args, **kwargs)
 
 
 def _seeded_if_needed(model: Callable, key: Key, /, *args: object, **kwargs: object) -> None:

@@ -13,6 +13,7 @@ from numpyro.primitives import Messenger
 from scanflow._accelerate.study import Marker, Study
 from scanflow._compat.numpyro_internals import Message
 from scanflow._control.decoding import Model
+from scanflow._ir.trees import is_float
 from scanflow._marginal.accelerator import AsWritten
 from scanflow._sites.record import choices_of, full_shape
 from scanflow._tracing.frame import isolated
@@ -106,7 +107,10 @@ def params_read(model: Model, names: list[str]) -> list[str]:
         with AsWritten(), _MarkedParams(mark):
             model()
 
-    study = Study(marked)
+    try:
+        study = Study(marked)
+    except jax.errors.JAXTypeError:  # Python or NumPy reads one
+        return names
     read = {name for sources in study.densities_read().values() for name in sources}
     return [name for name in names if name in read or study.deterministics_reading({name})]
 
@@ -118,7 +122,8 @@ class _MarkedParams(Messenger):
 
     def postprocess_message(self, msg: Message) -> None:
         def marked(leaf: Array) -> Array:
-            return (leaf + self._mark(msg["name"])).astype(jnp.result_type(leaf))
+            is_fitted = isinstance(leaf, float) or (hasattr(leaf, "dtype") and is_float(leaf))
+            return leaf + self._mark(msg["name"]) if is_fitted else leaf
 
         if msg["type"] == "param":
             msg["value"] = jax.tree.map(marked, msg["value"])

@@ -184,22 +184,24 @@ def require_sampler(name: str, fn: Distribution) -> None:
         )
 
 
-def reads_nan(fn: Distribution) -> Mask:
-    """The batch entries that have a NaN parameter. A discrete law's density need not show it."""
+def reads_nan(fn: Distribution, unless_masked: bool = False) -> Mask:
+    """The entries of a discrete law that have a NaN parameter, which its density need not show."""
 
     def of_own(fn: Distribution) -> Mask:
         found = jnp.zeros(fn.batch_shape, bool)
         for name, value in vars(fn).items():
             constraint = fn.arg_constraints.get(name)
             if isinstance(value, Distribution):
-                inner = reads_nan(value)
-                own = inner.any(range(min(value.event_dim - fn.event_dim, 0), 0))
+                inner = reads_nan(value, unless_masked)
+                absorbed = fn.event_dim - value.event_dim if isinstance(fn, dist.Independent) else 0
+                own = inner.any(range(-absorbed, 0))
             elif constraint and not constraints.is_dependent(constraint) and value is not None:
                 own = jnp.isnan(value).any(range(-constraint.event_dim, 0))
             else:
                 continue
             found |= own if fits(own.shape, fn.batch_shape) else False
-        return found
+        is_masked = unless_masked and isinstance(fn, dist.MaskedDistribution)
+        return found & jnp.asarray(mask_of(fn), bool) if is_masked else found
 
     return each_number(fn, of_own)
 

@@ -1,6 +1,6 @@
 """Joining the records of a site that several branches hold."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -20,20 +20,40 @@ def merge_sites(
     branches: Mapping[str, Sequence[Site]], primitive: str, broadcast: bool
 ) -> list[Site]:
     """One record per site. With `broadcast`, shapes may differ by enumerated axes."""
-    groups: dict[Any, dict[str, Site]] = {}
+    groups: dict[Hashable, dict[str, Site]] = {}
     for label, sites in branches.items():
         for site in sites:
-            groups.setdefault((site.info.name, *map(id, site.info.observers)), {})[label] = site
+            groups.setdefault(_key(site), {})[label] = site
+    sequences = [[_key(x) for x in sites if x.info.is_sample] for sites in branches.values()]
+    order, misplaced = _common_order(list(groups), sequences)
     merged = []
-    for group in groups.values():
+    for key in order:
+        group = groups[key]
         first, *others = group.values()
         if others:
             _check_alike(group, primitive, broadcast)
             first = (_merge_samples if first.info.is_sample else _merge_deterministic)(
                 [first, *others]
             )
-        merged.append(first)
+        merged.append(first.with_info(is_misplaced=True) if key in misplaced else first)
     return merged
+
+
+def _key(site: Site) -> Hashable:
+    return site.info.name, *map(id, site.info.observers)
+
+
+def _common_order(keys: list, sequences: list[list]) -> tuple[list, set]:
+    """`keys` in an order that keeps that of each sequence, and those for which there is none."""
+    order, misplaced = [], set()
+    while keys:
+        waiting = {key for sequence in sequences for key in sequence[1:]}
+        key = next((key for key in keys if key not in waiting), keys[0])
+        if key in waiting:
+            misplaced |= {x for own in sequences if key in own for x in own[: own.index(key) + 1]}
+        order.append(key)
+        keys, *sequences = ([x for x in own if x != key] for own in (keys, *sequences))
+    return order, misplaced
 
 
 def _unconstrained_shape(site: Site) -> Any:
@@ -116,11 +136,9 @@ def _merge_samples(sites: list[Site]) -> Site:
             for key in sorted({key for site in sites for key in site.answers})
         },
     )
-    axes = first.info.axes
-    if any(site.info.axes != axes for site in sites):
-        axes = tuple(axis._replace(first_site=None) for axis in axes)
+    loops = {tuple(axis.order for axis in site.info.axes) for site in sites}
     return merged.with_info(
-        axes=axes,
+        is_misplaced=len(loops) > 1 or any(site.info.is_misplaced for site in sites),
         is_pooled=any(site.info.is_pooled for site in sites),
         is_data=any(site.info.is_data for site in sites),
         covers=frozenset().union(*(site.info.covers for site in sites)),

@@ -118,7 +118,8 @@ def finish(site: Site, mode: InferenceMode) -> Finished | None:
         if info.reads_gaps and site.log_prob is not None:
             is_nan = jnp.isnan(site.log_prob)
             if site.support is not None and site.support.is_discrete:
-                is_nan |= reads_nan(site.fn) & (True if site.live is None else site.live)
+                hidden = reads_nan(site.fn, unless_masked=True)
+                is_nan |= hidden if site.live is None else hidden & site.live
             has_nan = is_nan.any()
     return Finished(info, message, site.live, site.gaps, site.answers, unread, total, has_nan)
 

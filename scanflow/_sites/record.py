@@ -72,8 +72,11 @@ class Axis(NamedTuple):
     name: str | None
     is_map: bool
     reverse: bool = False
-    # The loop's first site, which tells loops apart. None if branches reach a site by unlike loops.
-    first_site: str | None = None
+    first_site: str | None = None  # of its sample sites; it tells the loops of one step apart
+
+    @property
+    def order(self) -> tuple[bool, str | None]:
+        return self.reverse, self.first_site
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class Info:
     depth: int = 0  # how many exits precede it in the innermost body that it has left
     axes: tuple[Axis, ...] = ()  # of the loops around it, outermost first
     is_pooled: bool = False  # a chain was integrated out of its density, which `fn` no longer gives
+    is_misplaced: bool = False  # branches differ on which entries come before its own
     is_data: bool = False  # an observed site of `observe`
     reads_gaps: tuple[str, ...] = ()  # the sites of `observe` on whose data its law depends
     method: Method | None = None
@@ -104,6 +108,14 @@ class Info:
     # evidence, and the sites whose evidence is in them already.
     open_plates: frozenset[int] | None = None
     covers: frozenset[str] = frozenset()
+
+    def require_one_past(self) -> None:
+        if self.is_misplaced:
+            raise ValueError(
+                f"site '{self.name}' has another past in each branch, since they reach their sites "
+                "in different orders or by different loops. Make those agree, or give each "
+                "branch's sites their own names."
+            )
 
 
 class Site(NamedTuple):

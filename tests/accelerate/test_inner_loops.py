@@ -10,7 +10,7 @@ from support.dense_gaussian import Dense, Normals
 
 import scanflow as sf
 
-pytestmark = pytest.mark.slow_after(1)
+pytestmark = pytest.mark.slow
 
 Y = np.random.default_rng(0).normal(3, 0.5, (2, 3)).astype("float32")
 
@@ -77,5 +77,5 @@ def test_a_site_whose_loops_differ_between_branches_has_no_one_past():
         sf.cond(row[0] > 3, *branches)
 
     posterior = sf.Posterior(sf.accelerate(partial(days, Normals(), 2.0, observe)), {})
-    with pytest.raises(ValueError, match="'a' is in loops that differ between branches"):
+    with pytest.raises(ValueError, match="'a' has another past in each branch"):
         posterior.log_likelihood()

@@ -320,6 +320,7 @@ def test_draws_of_a_last_state_belong_to_their_data(other):
     fast, point = sf.accelerate(local_level, Y, end), {"scale": 0.8, "level_last": np.ones((1, 1))}
     draws = {name: np.array([x]) for name, x in point.items()}
     assert sf.Posterior(fast, draws, y=jnp.array(Y), after=end).sample(KEY)["level"].shape == (1, 6)
+    assert sf.viterbi(fast, point, after=end)["level"].shape == (6,)
     assert jax.jit(lambda y: sf.viterbi(fast, point, y, end))(Y)["level"].shape == (6,)
     assert np.isfinite(log_density(fast, (other, end), {}, point)[0])
     with pytest.raises(ValueError, match="'level_last'.*These differ"):

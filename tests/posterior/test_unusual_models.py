@@ -8,12 +8,12 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers, plate, sample
-from numpyro.infer.util import initialize_model
+from numpyro.infer.util import initialize_model, log_density
 from scipy import special, stats
 
 import scanflow as sf
 
-pytestmark = pytest.mark.slow_after(1)
+pytestmark = pytest.mark.slow
 
 KEY, NAN = jax.random.key(0), np.nan
 Y = np.array([1.0, 0.3, 2.0], "float32")
@@ -39,7 +39,9 @@ def test_a_param_in_the_draws_is_used_by_every_method(init):
 @pytest.mark.parametrize("is_read", [False, True])
 def test_only_a_param_that_is_read_draws_a_warning(is_read, recwarn):
     def model():
-        weights = dict(numpyro.param("net", {"weight": jnp.ones(2), "bias": jnp.zeros(())}))
+        weights = dict(
+            numpyro.param("net", {"weight": jnp.ones(2), "bias": jnp.zeros(()), "f": abs})
+        )
         weights["weight"] = sample("weight", dist.Normal().expand([2]))
         sample("y", dist.Normal(weights["bias" if is_read else "weight"].sum()), obs=1.0)
 
@@ -63,6 +65,17 @@ def test_a_subsampled_plate_is_scored_whole(in_loop):
     assert posterior.replicate(KEY)["y"].size == 12
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_minibatch_cannot_stand_for_the_whole_data(size):
+    def model(batch):
+        with plate("person", 6, subsample_size=len(batch)):
+            sample("y", dist.Normal(), obs=batch)
+
+    with pytest.raises(ValueError, match="(?s)'y'.*one minibatch.*'person' without subsampling"):
+        sf.Posterior(model, {}, np.zeros(size))
+    assert sf.Posterior(model, {}, np.zeros(6)).log_likelihood()["y"].shape == (1, 6)
+
+
 @pytest.mark.parametrize("given", ["past", "others"])
 def test_a_scaled_observation_of_a_summed_out_state_counts_as_in_the_sum(given):
     def step(y):
@@ -81,6 +94,59 @@ def test_a_latent_that_the_model_fixes_stays_fixed_in_a_forecast():
 
     posterior = sf.Posterior(handlers.substitute(model, {"u": 10.0}), {}, Y)
     assert posterior.forecast(KEY, np.r_[Y, NAN])["u"].tolist() == [[10.0] * 4]
+
+
+def test_a_forecast_goes_on_past_an_intervention():
+    def model(length):
+        def step(level, _):
+            level = sample("level", dist.Normal(level + 1, 1e-3))
+            return level, numpyro.deterministic("seen", level)
+
+        sf.scan(step, 0.0, None, length=length)
+
+    posterior = sf.Posterior(handlers.do(model, {"level": Y}), {"level": np.zeros((1, 3))}, 3)
+    assert_allclose(posterior.forecast(KEY, 5)["seen"][0], [*Y, 3, 4], atol=0.01)
+
+
+@pytest.mark.parametrize("chain", ["summed", "integrated"])
+def test_the_past_of_a_site_is_that_of_its_own_branch(chain):
+    def model(first):
+        def step(is_first):
+            law = dist.Bernoulli(0.5) if chain == "summed" else dist.Normal()
+            state = sample("state", law)
+
+            def observed(names):
+                return lambda: [sample(x, dist.Normal(state), obs=2.0) for x in names][0]
+
+            sf.cond(is_first, observed(first), observed("uv"))
+
+        series(step, np.array([False]))
+
+    def terms(first):
+        fitted = model if chain == "summed" else sf.accelerate(model, first)
+        return sf.Posterior(fitted, {}, first).log_likelihood()
+
+    mixture = np.log(stats.norm.pdf(2, [0, 1]).mean())
+    expected = mixture if chain == "summed" else stats.norm.logpdf(2, 0, np.sqrt(2))
+    assert_allclose(terms("v")["u"], expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="has another past in each branch"):
+        terms("vu")
+
+
+def test_a_nan_parameter_that_is_masked_off_reaches_no_density():
+    def step(y):
+        y = sf.observe("y", dist.Normal(), y)
+        with handlers.mask(mask=~jnp.isnan(y)):
+            sample("flag", dist.Bernoulli(logits=y), obs=1)
+
+    found, _ = log_density(series, (step, np.array([0.0, NAN])), {}, {})
+    assert_allclose(found, stats.norm.logpdf(0) + np.log(0.5), rtol=1e-6)
+
+
+def test_a_gap_in_a_series_of_matrices_is_replicated():
+    y = np.array([np.eye(2), np.full((2, 2), NAN)])
+    posterior = sf.Posterior(series, {}, lambda y: sf.observe("y", dist.LKJ(2), y), y)
+    assert (posterior.replicate(KEY)["y"].mask == np.isnan(y)).all()
 
 
 LOGIT_LAWS = {

@@ -229,6 +229,8 @@ class _Steps:
         elif self._question == "others":
             known = [f for f, is_inside in zip(self._factors, inside, strict=True) if not is_inside]
         else:
+            if self._question != "filter" and any(x.variables for x in values.values()):
+                info.require_one_past()
             known = self._factors[: inside.index(True)]
         entry_rank = len(site.answers[PROBABILITY].shape) - rank
         evidence += [self._with_entry_axes(f, entry_rank) for f in [*known, *self._other_steps]]

@@ -14,16 +14,13 @@ def turns(readers: Sequence[Place], splits: Sequence[Split]) -> np.ndarray:
     starts: dict[tuple, int] = {}
     keys = []
     for (position, site, _), split in zip(readers, splits, strict=True):
+        site.info.require_one_past()
         axes = site.info.axes
         index = np.indices(split.shape).reshape(len(split.shape), split.places.size)
         key = np.zeros((split.places.size, 2 * depth + 1), int)
         for level, axis in enumerate(axes):
-            if axis.first_site is None:
-                raise ValueError(
-                    f"site '{site.info.name}' is in loops that differ between branches, so its "
-                    "past differs too. Give the sites of each branch names of their own."
-                )
-            key[:, 2 * level] = starts.setdefault(axes[: level + 1], position)
+            loops = tuple(x.order for x in axes[: level + 1])
+            key[:, 2 * level] = starts.setdefault(loops, position)
             key[:, 2 * level + 1] = -index[level] if axis.reverse else index[level]
         key[:, 2 * len(axes)] = position
         keys.append(key[split.places])
