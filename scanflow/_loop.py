@@ -31,6 +31,13 @@ class Leaf(NamedTuple):
     record: "Leaf | None" = None  # a second leaf, to hold the value at the exit
 
 
+class FromCarry(NamedTuple):
+    """An array that a return gives: a leaf as the exit freezes it, with that step's writes."""
+
+    position: int
+    writes: Writes | None
+
+
 class Outputs(NamedTuple):
     """What a loop stacks over time: as one step's `Var`s, and after the run as arrays."""
 
@@ -86,6 +93,8 @@ class Loop:
     # Where the code is live, by the number of exits before it, and which of those are `continue`.
     masks: Mapping[int, Var] = field(default_factory=dict)
     skips: frozenset[int] = frozenset()
+    # Another way to a returned array, by the return's number and the leaf's.
+    returned: Mapping[tuple[int, int], FromCarry] = field(default_factory=dict)
     # For hidden chains: their sites' values, each site's term, and other values wanted over time.
     cuts: Mapping[str, Cut] = field(default_factory=dict)
     terms: tuple[Term | None, ...] = ()

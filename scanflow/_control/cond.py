@@ -1,7 +1,6 @@
 """`cond` and `switch`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +11,10 @@ from jax.typing import ArrayLike
 
 from scanflow._control.errors import call_user, check_function, user_facing
 from scanflow._control.outputs import Option, check_structures, describe_branching, merge_outputs
+from scanflow._control.passing_through import Shared, Way
 from scanflow._control.report import report
 from scanflow._ir.compiled import are_alike
-from scanflow._ir.flat import Flat, flatten
+from scanflow._ir.flat import flatten
 from scanflow._ir.trees import map_leaves
 from scanflow._predication.evaluate import Program
 from scanflow._sites.merge import merge_sites
@@ -23,7 +23,6 @@ from scanflow._sites.supports import Varying, depends_on_sum
 from scanflow._tracing import masks
 from scanflow._tracing.frame import Context, Exit, Frame, in_loop
 from scanflow._tracing.region import Closing, Outcome, Staged, conclude, stage_body
-from scanflow._tracing.writes import Writes, peel_writes, write_rows
 from scanflow._types import Mask
 
 _NO_OPERAND: Any = object()
@@ -91,17 +90,8 @@ def _own_copy(operands: tuple) -> tuple:
     return jax.tree.map(lambda leaf: leaf, operands)
 
 
-@dataclass
-class _Origin:
-    """The array outside the branch, if any, that an output is, apart from some written rows."""
-
-    array: Any
-
-
 class _Branch(NamedTuple):
-    output: Flat
-    origins: list[_Origin]
-    writes: list[Writes | None]
+    way: Way
     sites: list[Site]
     exits: list[Exit]
 
@@ -115,11 +105,8 @@ def _branch(
     def trace_branch(frame: Frame) -> _Branch:
         output = flatten(call_user(branches[frame.label], *_own_copy(operands)), "output")
         closing = Closing(frame)
-        peeled = [peel_writes(frame, leaf, closing.condition()) for leaf in output.leaves]
         return _Branch(
-            closing.condition().guard(output),
-            [_Origin(None if frame.owns(array) else array) for array, _ in peeled],
-            [writes for _, writes in peeled],
+            Way.of(frame, output, closing.condition()),
             closing.sites(),
             closing.exits(["break", "continue", "return"]),
         )
@@ -128,7 +115,7 @@ def _branch(
         label: stage_body(context, trace_branch, label, mask)
         for label, mask in zip(branches, taken, strict=True)
     }
-    check_structures({label: body.result.output for label, body in staged.items()}, primitive)
+    check_structures({label: body.result.way.value for label, body in staged.items()}, primitive)
     spent = [body.spent for body in staged.values()]
     return conclude(context, lambda: _run_branches(context, branches, staged, taken), spent)
 
@@ -140,33 +127,15 @@ def _run_branches(
     taken: list[Mask],
 ) -> Outcome:
     primitive = context.primitive
-    # An output that is one outside array in every branch needs no selecting, only its writes.
-    columns = zip(*(body.result.origins for body in staged.values()), strict=True)
-    shared = {
-        i: first.array
-        for i, (first, *others) in enumerate(columns)
-        if first.array is not None and all(other.array is first.array for other in others)
-    }
-
-    results: dict[str, _Branch] = {}
-    for label, body in staged.items():
-        output, _, writes, *_ = body.result
-        leaves = [None if i in shared else leaf for i, leaf in enumerate(output.leaves)]
-        writes = [rows if i in shared else None for i, rows in enumerate(writes)]
-        wanted = body.result._replace(output=output._replace(leaves=leaves), writes=writes)
-        results[label] = body.program.run({}, wanted, in_loop=in_loop())
-        for i, rows in enumerate(results[label].writes):
-            if rows is not None:
-                shared[i] = write_rows(shared[i], rows)
-
-    options = [
-        Option(
-            label,
-            mask,
-            output._replace(leaves=[shared.get(i, x) for i, x in enumerate(output.leaves)]),
+    shared = Shared([body.result.way for body in staged.values()])
+    results = {
+        label: body.program.run(
+            {}, body.result._replace(way=shared.to_compute(body.result.way)), in_loop=in_loop()
         )
-        for (label, (output, *_)), mask in zip(results.items(), taken, strict=True)
-    ]
+        for label, body in staged.items()
+    }
+    values = shared.values([result.way for result in results.values()])
+    options = list(map(Option, results, taken, values))
     output = merge_outputs(options, primitive)
     sites = {label: result.sites for label, result in results.items()}
     exits = [exit for result in results.values() for exit in result.exits]

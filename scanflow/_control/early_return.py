@@ -1,6 +1,7 @@
 """`early_return` and its `Result`."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, ParamSpec
 
@@ -11,15 +12,18 @@ from jax.experimental import checkify
 
 from scanflow._compat import jax_internals
 from scanflow._control.errors import call_user, user_facing
-from scanflow._control.outputs import Option, describe_branching, merge_outputs
+from scanflow._control.outputs import Option, check_structures, describe_branching, merge_outputs
+from scanflow._control.passing_through import Shared, Way
 from scanflow._control.report import report
 from scanflow._ir.flat import flatten
 from scanflow._ir.trees import where
-from scanflow._tracing.frame import Context, Frame, in_loop
+from scanflow._sites.record import Site
+from scanflow._tracing.frame import Context, Exit, Frame, in_loop
 from scanflow._tracing.region import Closing, Outcome, conclude, stage_body
 from scanflow._types import Mask
 
 P = ParamSpec("P")
+_FINAL = "the final return"
 
 
 class Result(NamedTuple):
@@ -56,6 +60,17 @@ def _check(holds: Mask, message: str, *arguments: Any) -> None:
         checkify.check(holds, message, *arguments)
 
 
+class _Function(NamedTuple):
+    ways: OrderedDict[str, Way]  # by label, without the returns of zeros; JAX would sort a dict
+    returns: list[Exit]
+    sites: list[Site]
+    loop_exits: list[Exit]
+
+
+def _label(position: int) -> str:
+    return f"return_if number {position + 1}"
+
+
 def early_return(fn: Callable[P, Any]) -> Callable[P, Result]:
     """Let `fn` leave through `return_if`. It then returns a `Result`.
 
@@ -77,24 +92,32 @@ def early_return(fn: Callable[P, Any]) -> Callable[P, Result]:
     @user_facing
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Result:
-        def trace_function(frame: Frame) -> Any:
+        def trace_function(frame: Frame) -> _Function:
             value = flatten(call_user(fn, *args, **kwargs), "value")
             closing = Closing(frame)
-            loop_exits = closing.exits(["break", "continue"])
-            return (
-                closing.condition().guard(value),
-                closing.exits(["return"]),
+            returns = [exit for exit in frame.exits if exit.kind == "return"]
+            ways = {_FINAL: Way.of(frame, value, closing.condition())} | {
+                _label(i): Way.of(frame, exit.value, closing.taking(exit))
+                for i, exit in enumerate(returns)
+                if exit.value is not None
+            }
+            check_structures({label: way.value for label, way in ways.items()}, primitive)
+            return _Function(
+                OrderedDict(ways),
+                [exit._replace(value=None) for exit in returns],
                 closing.sites(),
-                loop_exits,
+                closing.exits(["break", "continue"]),
             )
 
         def run_function() -> Outcome[Result]:
-            value, returns, sites, loop_exits = staged.program.run(
-                {}, staged.result, in_loop=in_loop()
-            )
-            options = [Option("the final return", jnp.asarray(True), value)]
+            ways, returns = staged.result[:2]
+            shared = Shared(list(ways.values()), has_zeros=len(ways) <= len(returns))
+            wanted = list(map(shared.to_compute, ways.values())), *staged.result[1:]
+            computed, returns, sites, loop_exits = staged.program.run({}, wanted, in_loop=in_loop())
+            values = dict(zip(ways, shared.values(computed), strict=True))
+            options = [Option(_FINAL, jnp.asarray(True), values[_FINAL])]
             options += [
-                Option(f"return_if number {i}", r.taken, r.value) for i, r in enumerate(returns, 1)
+                Option(_label(i), r.taken, values.get(_label(i))) for i, r in enumerate(returns)
             ]
             code = sum((where(r.taken, r.code, 0) for r in returns), start=jnp.int32(0))
             report(context, [], sites, lambda: describe_branching([x.taken for x in options]))

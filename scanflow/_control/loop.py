@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from scanflow._compat import jax_internals
 from scanflow._control.promotion import promotions
 from scanflow._control.report import report
+from scanflow._control.returns import first_return
 from scanflow._control.step import Body, trace_loop
-from scanflow._ir.flat import flatten
 from scanflow._ir.graph import Var
 from scanflow._ir.trees import extend_to, map_leaves, where
 from scanflow._loop import Loop
@@ -26,8 +26,7 @@ from scanflow._sites.record import Axis, Site, stack_site
 from scanflow._strategies.plan import Plan, Strategy, plan_loop
 from scanflow._strategies.run import Results, run_loop
 from scanflow._strategies.unbounded import run_until_exit, stacks_nothing
-from scanflow._tracing import masks
-from scanflow._tracing.frame import Context, Exit, Retrace, in_loop
+from scanflow._tracing.frame import Context, Retrace, in_loop
 from scanflow._tracing.region import Outcome, conclude
 from scanflow._tracing.writes import write_rows
 from scanflow._types import Array, Mask, PyTree
@@ -85,7 +84,7 @@ def run(context: Context, body: Body, options: Options) -> Ended:
         _report(context, body, traced, sites, lambda: [*_paths(chains, plan), *packed.descriptions])
         carry = body.init._replace(leaves=[stacks.finals[leaf.old] for leaf in loop.carry]).tree()
         ended = _ended(context, carry, traced, stacks, options)
-        return Outcome(ended, sites, list(map(_first_return, stacks.returns)))
+        return Outcome(ended, sites, stacks.returns)
 
     return conclude(context, compute, [spent])
 
@@ -156,12 +155,14 @@ def _stack(
     def over_time(var: Var) -> Array:
         return results.series(var)[::-1] if context.reverse else results.series(var)
 
-    ys, active, code, _, returns, writes = map_leaves(
-        over_time, loop.outputs._replace(sites=[]), Var
+    ys, active, code, _, _, writes = map_leaves(
+        over_time, loop.outputs._replace(sites=[], returns=[]), Var
     )
     finals = dict(results.carry)
     for i, written in writes.items():
         finals[loop.carry[i].old] = write_rows(finals[loop.carry[i].old], written)
+    carry = [finals[leaf.old] for leaf in loop.carry]
+    returns = [first_return(exit, results, carry) for exit in loop.outputs.returns]
     sites = [
         stack_site(site, axis, loop.length, over_time, results.fixed.get)
         for site in loop.outputs.sites
@@ -180,28 +181,3 @@ def _keeping_provenance(context: Context, ended: Ended, stacks: Stacks) -> Ended
     values = [x.value.sum() for x in stacks.sites if x is not None and x.info.choices is not None]
     carry = map_leaves(lambda x: where(sum(values) == 0, x, x), ended.carry)
     return ended._replace(carry=carry) if values else ended
-
-
-def _first_return(exit: Exit) -> Exit:
-    """A return that each element takes at one step at most, without its time axis."""
-    when = jnp.argmax(exit.taken, 0) if len(exit.taken) else None
-
-    def at_that_step(series: Array) -> Array:
-        if when is None:
-            return jnp.zeros(series.shape[1:], series.dtype)
-        if when.size == 1:
-            return series[when.reshape(())]
-        index = masks.leading_part(when)[None]
-        if series.ndim > 1 and masks.for_leaf(when, series.shape[1:]) is None:
-            raise ValueError(
-                f"sf.return_if: a value of shape {series.shape[1:]} lacks the leading axes of the "
-                f"element-wise predicate, of shape {when.shape}. {masks.AMBIGUOUS_REMEDY}"
-            )
-        series = extend_to(series, index.ndim)
-        return jnp.take_along_axis(series, extend_to(index, series.ndim), 0)[0]
-
-    codes = where(exit.taken, extend_to(exit.code, exit.taken.ndim), 0)
-    value = map_leaves(at_that_step, exit.value)
-    if value is not None:
-        value = flatten(value.tree(), "value")
-    return exit._replace(taken=exit.taken.any(0), code=codes.sum(0, dtype="int32"), value=value)

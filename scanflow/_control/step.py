@@ -24,7 +24,7 @@ from scanflow._ir.trees import (
     shape_of,
     where,
 )
-from scanflow._loop import Leaf, Loop, Outputs
+from scanflow._loop import FromCarry, Leaf, Loop, Outputs
 from scanflow._marginal.discrete.starts import enumerated_start
 from scanflow._marginal.terms import prepare_sites
 from scanflow._predication.gates import any_live
@@ -134,6 +134,7 @@ def _trace_step(
         "running": running,
         "masks": closing.masks,
         "skips": skips,
+        "returned": _returned_from_carry(frame, closing, carried),
         "cuts": frame.cuts,
         "terms": terms,
         "nested": frame.nested,
@@ -224,6 +225,19 @@ def _freeze(frame: Frame, end: PathCondition, leaf: Leaf) -> Leaf:
     held = frame.new_input(old, next(init for var, init in frame.inputs if var is old))
     record = leaf._replace(old=held, new=where(mask, guarded, held))
     return leaf._replace(unfrozen=guarded, record=record)
+
+
+def _returned_from_carry(
+    frame: Frame, closing: Closing, carried: list[Leaf]
+) -> dict[tuple[int, int], FromCarry]:
+    positions = {id(leaf.old): i for i, leaf in enumerate(carried) if leaf.writes}
+    found = {}
+    for number, exit in enumerate(x for x in frame.exits if x.kind == "return"):
+        for i, leaf in enumerate(exit.value.leaves if exit.value and positions else []):
+            origin, writes = peel_writes(frame, leaf, closing.taking(exit))
+            if id(origin) in positions:
+                found[number, i] = FromCarry(positions[id(origin)], writes)
+    return found
 
 
 def _check_undrawn_tails(loop: Loop, undrawn: list[tuple[str, Var]]) -> None:

@@ -10,10 +10,11 @@ from scanflow._predication.guards import group_of
 
 def defer_writes(loop: Loop) -> Loop:
     """An array that the loop only writes rows to is written once, afterwards."""
+    hidden = loop.reached_by(loop.cuts)  # a chain takes care of the leaves that it enters
+    loop = _returning_from_carry(loop, hidden)
     effects = [var for node in loop.program.effects for var in node.inputs]
     updates = [leaf.writes or leaf.new for leaf in loop.leaves]
     read = set(ancestry([*effects, *loop.wanted, *leaves_of((updates, loop.terms), Var)])[1])
-    hidden = loop.reached_by(loop.cuts)  # a chain takes care of the leaves that it enters
     writes = {
         i: x.writes
         for i, x in enumerate(loop.carry)
@@ -25,6 +26,17 @@ def defer_writes(loop: Loop) -> Loop:
         leaves=tuple(leaf for leaf in loop.leaves if leaf.old not in deferred),
         outputs=loop.outputs._replace(writes=writes),
     )
+
+
+def _returning_from_carry(loop: Loop, hidden: set[Var]) -> Loop:
+    """A return that gives such an array would otherwise stack all of it, at every step."""
+    returns = list(loop.outputs.returns)
+    for (number, i), way in loop.returned.items():
+        value = returns[number].value
+        if value is not None and hidden.isdisjoint([value.leaves[i], loop.carry[way.position].new]):
+            leaves = [*value.leaves[:i], way, *value.leaves[i + 1 :]]
+            returns[number] = returns[number]._replace(value=value._replace(leaves=leaves))
+    return replace(loop, outputs=loop.outputs._replace(returns=returns))
 
 
 def unfreeze(loop: Loop) -> Loop:

@@ -184,12 +184,14 @@ class Closing:
             seen |= keys
         return sites
 
+    def taking(self, exit: Exit) -> PathCondition:
+        return PathCondition(both(self._running, exit.taken), exit.depth, falls_through=False)
+
     def exits(self, kinds: Iterable[str]) -> list[Exit]:
         closed = []
         for exit in self._frame.exits:
             if exit.kind in kinds:
-                taken = both(self._running, exit.taken)
-                value = PathCondition(taken, exit.depth, falls_through=False).guard(exit.value)
+                taken, value = both(self._running, exit.taken), self.taking(exit).guard(exit.value)
                 closed.append(exit._replace(taken=taken, value=value, predicate=None))
         return closed
 

@@ -1,0 +1,60 @@
+"""A result that is one outside array on every way needs no selecting, only each way's writes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from scanflow._ir.flat import Flat
+from scanflow._predication.guards import PathCondition
+from scanflow._tracing.frame import Frame
+from scanflow._tracing.writes import Writes, peel_writes, write_rows
+from scanflow._types import Array
+
+
+@dataclass
+class _Origin:
+    """The array outside the frame, if any, that a leaf is, apart from some written rows."""
+
+    array: Array | None
+
+
+class Way(NamedTuple):
+    """The result of one branch or return."""
+
+    value: Flat
+    origins: list[_Origin]
+    writes: list[Writes | None]
+
+    @classmethod
+    def of(cls, frame: Frame, value: Flat, condition: PathCondition) -> "Way":
+        peeled = [peel_writes(frame, leaf, condition) for leaf in value.leaves]
+        origins = [_Origin(None if frame.owns(array) else array) for array, _ in peeled]
+        return cls(condition.guard(value), origins, [writes for _, writes in peeled])
+
+
+class Shared:
+    """The leaves that have one origin on all ways, which must have one structure."""
+
+    def __init__(self, ways: Sequence[Way], has_zeros: bool = False) -> None:
+        columns = () if has_zeros else zip(*(way.origins for way in ways), strict=True)
+        self._arrays = {
+            i: first.array
+            for i, (first, *others) in enumerate(columns)
+            if first.array is not None and all(other.array is first.array for other in others)
+        }
+
+    def to_compute(self, way: Way) -> Way:
+        leaves = [None if i in self._arrays else x for i, x in enumerate(way.value.leaves)]
+        writes = [rows if i in self._arrays else None for i, rows in enumerate(way.writes)]
+        return Way(way.value._replace(leaves=leaves), [], writes)
+
+    def values(self, computed: Sequence[Way]) -> list[Flat]:
+        arrays = dict(self._arrays)
+        for way in computed:
+            for i, rows in enumerate(way.writes):
+                if rows is not None:
+                    arrays[i] = write_rows(arrays[i], rows)
+        return [
+            way.value._replace(leaves=[arrays.get(i, x) for i, x in enumerate(way.value.leaves)])
+            for way in computed
+        ]
