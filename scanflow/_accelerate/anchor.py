@@ -50,7 +50,8 @@ def find_anchors(
     shapes: Mapping[str, Anchor],
 ) -> dict[str, Progress] | None:
     """`latents` are those of the accelerated model. None if no finite path was found."""
-    white = {name + "_white" for name, method in plan.methods.items() if method == "whiten"}
+    suffix = accelerated.SUFFIXES["whiten"]
+    white = {name + suffix for name, method in plan.methods.items() if method == "whiten"}
     shape_of = {name: x.unconstrained_shape for name, x in latents.items()}
     zeros = {
         name: np.zeros(x, jnp.result_type(float)) for name, x in shape_of.items() if x is not None

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from scanflow._compat import jax_internals
+from scanflow._ir.trees import is_key
 from scanflow._types import Shape
 
 Arguments = tuple[tuple, dict]
@@ -45,9 +46,7 @@ def data_in(model: Callable, arguments: Arguments) -> Data:
 def _checksum(array: ArrayLike) -> int | None:
     """None if it cannot be read here. It is the same in any precision."""
     if isinstance(array, jax.Array) and (
-        jax_internals.is_tracer(array)
-        or not array.is_fully_addressable
-        or jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+        jax_internals.is_tracer(array) or not array.is_fully_addressable or is_key(array)
     ):
         return None
     values = np.asarray(array)

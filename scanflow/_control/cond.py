@@ -162,7 +162,7 @@ def _as_if_unbranched(site: Site, staged: dict[str, Staged[_Branch]], taken: lis
         reaches += [
             partial(Program(graph, {}).run, sure, (own.live, own.gaps), in_loop=in_loop())
             for own in body.result.sites
-            if (own.info.name, own.info.observers) == (site.info.name, site.info.observers)
+            if own.info.identity == site.info.identity
         ]
     if not site.info.is_sample or len(reaches) != len(staged) or not are_alike(reaches):
         return site

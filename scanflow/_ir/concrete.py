@@ -10,6 +10,7 @@ import numpy as np
 from scanflow._compat import jax_internals
 from scanflow._ir.graph import Graph, Node, Var, ancestry
 from scanflow._ir.traits import Trait
+from scanflow._ir.trees import is_key
 from scanflow._types import Tensor
 
 _MOST_OPERATIONS = 64
@@ -100,7 +101,7 @@ def constant_value(
     if any(value is None or jax_internals.is_tracer(value) for value in values):
         return None
     everything = [*roots, *(output for node in nodes for output in node.outputs)]
-    if any(jax.dtypes.issubdtype(v.dtype, jax.dtypes.extended) for v in everything):
+    if any(is_key(v) for v in everything):
         return None
     if any(node.has_effects or node.is_costly for node in nodes):
         return None
@@ -129,13 +130,12 @@ def as_constants(
             return constant and (lambda: constant().astype(var.dtype))
         operands = [Var(jax.typeof(x)) for x in origin.inputs]
         node = Node(origin.eqn, 0, operands, [Var(x.aval) for x in origin.eqn.outvars])
-        is_key = jax.dtypes.issubdtype(var.dtype, jax.dtypes.extended)
         if (
             node.is_costly
             or not node.runs_dead
             or not operands
             and node.name != "iota"
-            or is_key
+            or is_key(var)
             or var.size > limit
         ):
             return None

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from scanflow._compat.jax_internals import Aval, now_if_possible
-from scanflow._ir.trees import is_explicitly_sharded
+from scanflow._ir.trees import is_explicitly_sharded, is_key
 from scanflow._types import Array
 
 
@@ -67,7 +67,7 @@ def _common_unsharded_type(first: Aval, second: Aval) -> Aval | None:
     shape = jnp.broadcast_shapes(first.shape, second.shape)
     if first.dtype == second.dtype:
         return Aval(shape, first.dtype, weak_type=first.weak_type and second.weak_type)
-    if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in (first, second)):
+    if any(is_key(x) for x in (first, second)):
         return None
     with jax.numpy_dtype_promotion("standard"):
         kinds = (x.dtype.type(0).item() if x.weak_type else x.dtype for x in (first, second))

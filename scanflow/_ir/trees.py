@@ -98,6 +98,11 @@ def shape_of(mask: Shaped | None) -> Shape:
     return () if mask is None else mask.shape
 
 
+def is_key(value: Shaped) -> bool:
+    """Whether it has a dtype of JAX's own, as PRNG keys do, which NumPy cannot hold."""
+    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
+
+
 def is_float(value: Shaped) -> bool:
     return jnp.issubdtype(value.dtype, jnp.inexact)
 

@@ -10,7 +10,7 @@ import numpy as np
 from scanflow._compat import jax_internals
 from scanflow._ir.graph import Node, Var, new_input, stage
 from scanflow._ir.narrowing import Demand, Entangled, Narrowing, Rule
-from scanflow._ir.trees import extend_to, map_leaves
+from scanflow._ir.trees import extend_to, is_key, map_leaves
 from scanflow._loop import Leaf, Loop, Outputs, Term
 from scanflow._marginal.accelerator import Sparse
 from scanflow._packing.panel import Panel, Source, bare_site
@@ -171,7 +171,7 @@ class Table:
         var, panel = demand.var, self._panel
         is_known = var in self.known and var not in self._own
         source = panel.over_time(self.known[var], demand) if is_known else panel.source(demand)
-        if not jax_internals.is_tracer(source.array) and not _is_key(var):
+        if not jax_internals.is_tracer(source.array) and not is_key(var):
             source = source._replace(array=np.asarray(source.array, var.dtype))
         if source.time is None and source.member is None:
             return source.array, False
@@ -233,10 +233,6 @@ class Table:
 def work_of(loop: Loop) -> int:
     varying = (node for node in loop.nodes if not loop.varying.isdisjoint(node.outputs))
     return loop.length * sum(node.cost for node in varying)
-
-
-def _is_key(var: Var) -> bool:
-    return jax.dtypes.issubdtype(var.dtype, jax.dtypes.extended)
 
 
 def _read(table: Array, places: np.ndarray) -> Array:

@@ -11,6 +11,7 @@ from scanflow._ir.carried import downstream
 from scanflow._ir.compiled import compiled
 from scanflow._ir.concrete import as_constants
 from scanflow._ir.graph import Var
+from scanflow._ir.trees import is_key
 from scanflow._loop import Loop
 from scanflow._predication.guards import group_of
 from scanflow._strategies.plan import plan_loop
@@ -101,6 +102,6 @@ def is_at_hand(value: object, limit: int) -> bool:
     """Whether a value is concrete, and can be held as a NumPy array at little cost."""
     if not isinstance(value, jax.Array):
         return isinstance(value, (np.ndarray, np.generic, int, float)) and np.size(value) <= limit
-    if jax_internals.is_tracer(value) or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+    if jax_internals.is_tracer(value) or is_key(value):
         return False
     return value.size <= limit and len(value.devices()) == 1

@@ -23,8 +23,10 @@ def merge_sites(
     groups: dict[Hashable, dict[str, Site]] = {}
     for label, sites in branches.items():
         for site in sites:
-            groups.setdefault(_key(site), {})[label] = site
-    sequences = [[_key(x) for x in sites if x.info.is_sample] for sites in branches.values()]
+            groups.setdefault(site.info.identity, {})[label] = site
+    sequences = [
+        [x.info.identity for x in sites if x.info.is_sample] for sites in branches.values()
+    ]
     order, misplaced = _common_order(list(groups), sequences)
     merged = []
     for key in order:
@@ -37,10 +39,6 @@ def merge_sites(
             )
         merged.append(first.with_info(is_misplaced=True) if key in misplaced else first)
     return merged
-
-
-def _key(site: Site) -> Hashable:
-    return site.info.name, *map(id, site.info.observers)
 
 
 def _common_order(keys: list, sequences: list[list]) -> tuple[list, set]:

@@ -1,7 +1,7 @@
 """The record of one site on its way out of steps and branches, towards a trace."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -108,6 +108,11 @@ class Info:
     # evidence, and the sites whose evidence is in them already.
     open_plates: frozenset[int] | None = None
     covers: frozenset[str] = frozenset()
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for the records of one site in several branches."""
+        return self.name, *map(id, self.observers)
 
     def require_one_past(self) -> None:
         if self.is_misplaced:

@@ -16,7 +16,7 @@ from scanflow._ir import concrete
 from scanflow._ir.concrete import is_relabelling
 from scanflow._ir.graph import Node, Var, ancestry
 from scanflow._ir.traits import Trait
-from scanflow._ir.trees import extend_to, is_float, take, where, zeros_of
+from scanflow._ir.trees import extend_to, is_float, is_key, take, where, zeros_of
 from scanflow._loop import Leaf, Loop
 from scanflow._tuning import tuning
 from scanflow._types import Array
@@ -39,7 +39,7 @@ def find_closed_form(loop: Loop, leaf: Leaf) -> ClosedForm | None:
     if leaf.new not in dependent:
         return _solve_shift
     path = [node for node in ancestry([leaf.new])[0] if node.outputs[0] in dependent]
-    if jax.dtypes.issubdtype(leaf.old.dtype, jax.dtypes.extended):
+    if is_key(leaf.old):
         return None
     return (
         _as_hold(loop, leaf, dependent)

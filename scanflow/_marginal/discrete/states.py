@@ -13,7 +13,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import numpy as np
 
 from scanflow._compat import jax_internals
@@ -21,6 +20,7 @@ from scanflow._ir import concrete
 from scanflow._ir.analysis import value_inputs
 from scanflow._ir.graph import Graph, Node, Var, ancestry
 from scanflow._ir.traits import Trait
+from scanflow._ir.trees import is_key
 from scanflow._loop import Leaf
 from scanflow._types import Tensor
 
@@ -231,8 +231,7 @@ class Search:
         first = self._symbols_used + 1
         self._symbols_used += var.size
         symbols = np.arange(first, first + var.size, dtype="int64").reshape(var.shape)
-        is_key = jax.dtypes.issubdtype(var.dtype, jax.dtypes.extended)
-        known = np.zeros(var.shape, "uint32" if is_key else var.dtype)
+        known = np.zeros(var.shape, "uint32" if is_key(var) else var.dtype)
         return self._number(known, -symbols if varies else symbols)
 
     def _aged(self, number: int) -> int:

@@ -102,7 +102,7 @@ class GaussianChain(NormalChain):
 
     def _steps(self, inputs: Inputs) -> _Steps:
         members, d = self.members, self.state_size
-        origin = jnp.zeros((d + self.shock_size, members.number))
+        origin = self.origin
 
         def at_step(row: Row) -> tuple[Array, ...]:
             step = self.linearise(row, origin, [place.form.loc for place in self.readers])
@@ -278,7 +278,7 @@ class GaussianChain(NormalChain):
             self._turns(),
             jax.random.split(state_key, residuals.shape[:2]),
         )
-        origin = jnp.zeros((self.state_size + self.shock_size, self.members.number))
+        origin = self.origin
         forms = self.over_steps(
             inputs, lambda row: self.evaluate(row, origin, [x.form for x in self.readers]), axis=0
         )

@@ -116,6 +116,11 @@ class NormalChain(PlannedChain):
         return sum(split.size for split in self.members.latents)
 
     @property
+    def origin(self) -> Array:
+        """The point at which the state and the sites' values are all zero."""
+        return jnp.zeros((self.state_size + self.shock_size, self.members.number))
+
+    @property
     def cuts(self) -> list[Var]:
         return [self.loop.cuts[name].value for name in self.names]
 

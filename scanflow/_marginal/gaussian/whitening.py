@@ -111,7 +111,7 @@ class Whitening(NormalChain):
 
         self._path, last, self._log_precisions = self.written_out(transport)
         forms = [place.form for place in self.latents.values()]
-        origin = jnp.zeros((self.state_size + self.shock_size, self.members.number))
+        origin = self.origin
         self._counts = self.over_steps(
             inputs, lambda row: self.counts(self.evaluate(row, origin, forms)), axis=0
         )
@@ -153,7 +153,7 @@ class Whitening(NormalChain):
         def is_live(row: Row) -> Array:
             masks: list = self.evaluate(
                 row,
-                jnp.zeros((self.state_size + self.shock_size, self.members.number)),
+                self.origin,
                 list(self.loop.masks.values()),
             )
             mask = reduce(jnp.logical_or, masks)
