@@ -5,9 +5,16 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
+from numpyro.infer import NUTS
+from scipy import special, stats
 from support.flows import PythonFlow, ScanflowFlow
+from support.runs import fit
+
+import scanflow as sf
 
 pytestmark = pytest.mark.slow_after(1)
 
@@ -94,3 +101,32 @@ def test_an_array_that_every_step_would_return_is_held_once():
     gradient = jax.jit(jax.grad(lambda *arguments: first(*arguments).value.sum()))
     assert "6x4321" not in gradient.lower(np.ones(4321), 1.0).as_text()
     assert [gradient(np.ones(2), limit).tolist() for limit in (1.0, 9.0)] == [[1, 1], [-1, -1]]
+
+
+@pytest.mark.slow
+def test_nuts_with_a_returned_buffer_a_summed_state_and_a_site_in_both_branches():
+    ys = np.random.default_rng(0).normal(0.5, 1, 500).astype("float32")
+    stop = 400  # past the first block of steps
+
+    def model():
+        mean = numpyro.sample("mean", dist.Normal())
+
+        def step(kept, row):
+            sf.return_if(row[0] >= stop + 0 * mean, kept)
+            high = numpyro.sample("high", dist.Bernoulli(0.3), infer={"enumerate": "parallel"})
+            laws = dist.Normal(mean + 1), dist.Normal(mean)
+            sf.cond(row[0] % 2 == 0, *(partial(numpyro.sample, "x", x, obs=row[1]) for x in laws))
+            numpyro.sample("y", dist.Normal(mean + high), obs=row[1])
+            return kept.append(mean * row[1], row[1] > 0), None
+
+        loop = partial(sf.scan, step, sf.Buffer.empty(500, 0.0), (np.arange(500), ys))
+        numpyro.factor("kept", sf.early_return(lambda: loop()[0])().value.data.sum())
+
+    grid, y = np.linspace(-2, 2, 2001)[:, None], ys[:stop]
+    terms = np.log(0.7 * stats.norm.pdf(y, grid) + 0.3 * stats.norm.pdf(y, grid + 1))
+    terms += stats.norm.logpdf(y, grid + (np.arange(stop) % 2 == 0)) + grid * y * (y > 0)
+    weights = special.softmax(terms.sum(1) + stats.norm.logpdf(grid[:, 0]))
+    mean = weights @ grid[:, 0]
+    sd = np.sqrt(weights @ (grid[:, 0] - mean) ** 2)
+    draws = fit(NUTS(model), draws=2000).get_samples()["mean"]
+    assert_allclose([draws.mean(), draws.std()], [mean, sd], atol=0.2 * sd)
