@@ -7,6 +7,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.special import gammaln
 from numpyro import distributions as dist
 from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.discrete import ZeroInflatedProbs
 
 from scanflow._ir.trees import where
 from scanflow._sites.layers import Wrapper, masked_coordinates, unwrapped, with_valid_parameters
@@ -21,10 +22,19 @@ def has_marginals(fn: Distribution) -> bool:
     return not core.event_shape or type(core) in _ELLIPTICAL
 
 
+def _indexes_by_value(fn: Distribution) -> bool:
+    """Whether it is a Categorical, or inflates or mixes one."""
+    core = unwrapped(fn)
+    if isinstance(core, ZeroInflatedProbs):
+        return _indexes_by_value(core.base_dist)
+    if isinstance(core, dist.MixtureGeneral):
+        return any(map(_indexes_by_value, core.component_distributions))
+    return isinstance(core, (dist.CategoricalProbs, dist.CategoricalLogits))
+
+
 def as_support_type(fn: Distribution, value: Array) -> Array:
     """Categories stored as floats, as integers. What is no whole number leaves the support."""
-    is_index = isinstance(unwrapped(fn), (dist.CategoricalProbs, dist.CategoricalLogits))
-    if not is_index or not jnp.issubdtype(value.dtype, jnp.floating):
+    if not _indexes_by_value(fn) or not jnp.issubdtype(value.dtype, jnp.floating):
         return value
     return where(value == jnp.floor(value), value, -1).astype(int)
 

@@ -118,6 +118,30 @@ def test_categories_as_floats_and_integers_with_a_mask():
     assert_allclose([floats, masked], np.log(0.1), rtol=1e-5)
 
 
+FIRST, SECOND, HALVES = np.array([0.2, 0.3, 0.5]), np.array([0.6, 0.3, 0.1]), np.full(2, 0.5)
+HOLDING_A_CATEGORICAL = {
+    "inflated": lambda: dist.ZeroInflatedDistribution(dist.Categorical(FIRST), gate=0.25),
+    "mixed": lambda: dist.Mixture(
+        dist.Categorical(HALVES), [dist.Categorical(FIRST), dist.Categorical(SECOND)]
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("impute", [False, True])
+@pytest.mark.parametrize("law", HOLDING_A_CATEGORICAL)
+def test_categories_as_floats_under_a_law_that_holds_a_categorical(law, impute):
+    def observe(y):
+        sf.observe("y", HOLDING_A_CATEGORICAL[law](), y, impute=impute)
+
+    odds = 0.75 * FIRST + [0.25, 0, 0] if law == "inflated" else (FIRST + SECOND) / 2
+    draws = {"y_imputed": np.ones((1, 3), int)} if law == "mixed" else {}  # it has no enumeration
+    posterior = sf.Posterior(in_scan, draws, observe, np.array([2, NAN, 0]))
+    assert_allclose(posterior.log_likelihood()["y"].compressed(), np.log(odds[[2, 0]]), rtol=1e-5)
+    forecast = posterior.forecast(jax.random.key(0), observe, np.array([2, NAN, 0, NAN]))["y"][0]
+    assert forecast[::2].tolist() == [2, 0] and set(forecast) <= {0, 1, 2}
+
+
 def autoregression(impute):
     sf.scan(lambda last, y: (sf.observe("y", dist.Normal(last), y, impute=impute), None), 0.0, Y)
 
