@@ -14,7 +14,7 @@ from scanflow._control.decoding import find_layout
 from scanflow._control.errors import warn
 from scanflow._posterior import arviz, runs
 from scanflow._posterior.batches import over_draws
-from scanflow._posterior.survey import params_read, reached_by_chance, survey
+from scanflow._posterior.survey import reached_by_chance, survey
 from scanflow._posterior.whole_data import on_whole_data
 from scanflow._sites.layers import NoSampler
 from scanflow._states import given_one_draw
@@ -69,12 +69,7 @@ class Posterior:
         model = partial(on_whole_data, model)
         found = survey(partial(model, *args, **kwargs))
         self._draws, self._count = found.checked(draws)
-        unset = [x for x in found.params if may_be_from_svi and x not in self._draws]
-        if unset and (unset := params_read(partial(model, *args, **kwargs), unset)):
-            warn(
-                f"the param '{unset[0]}' keeps its initial value. If SVI fitted it, pass "
-                "`handlers.substitute(model, svi_result.params)` as the model."
-            )
+        found.check_params(partial(model, *args, **kwargs), self._draws, may_be_from_svi)
         first = {name: values[0] for name, values in self._draws.items()}
         layout = find_layout(given_one_draw(model, first, args, kwargs))
         self._fit = runs.Fit(

@@ -6,10 +6,14 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from flax import linen
 from numpy.testing import assert_allclose
 from numpyro import handlers, plate, sample
+from numpyro.contrib.module import random_flax_module
+from numpyro.infer import NUTS
 from numpyro.infer.util import initialize_model, log_density
 from scipy import special, stats
+from support.runs import fit
 
 import scanflow as sf
 
@@ -47,6 +51,50 @@ def test_only_a_param_that_is_read_draws_a_warning(is_read, recwarn):
 
     sf.Posterior(model, {"weight": np.ones((1, 2))})
     assert ["'net' keeps" in str(x.message) for x in recwarn] == [True] * is_read
+
+
+def with_a_param(init, in_loop):
+    def step(y):
+        mean = numpyro.param("mean", init) if in_loop else outer
+        high = sample("high", dist.Bernoulli(0.3), infer={"enumerate": "parallel"})
+        sample("y", dist.Normal(mean + high), obs=y)
+
+    sample("unused", dist.Normal())
+    outer = None if in_loop else numpyro.param("mean", init)
+    series(step, Y)
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_param_that_starts_at_random_must_be_given(in_loop):
+    fixed = handlers.substitute(with_a_param, {"mean": 0.5})
+    mcmc = fit(NUTS(fixed), jax.random.normal, in_loop, draws=4)
+    for draws in (mcmc, mcmc.get_samples()):
+        with pytest.raises(ValueError, match="'mean' starts at a random value"):
+            sf.Posterior(with_a_param, draws, jax.random.normal, in_loop)
+
+    expected = np.log(0.7 * stats.norm.pdf(Y, 0.5) + 0.3 * stats.norm.pdf(Y, 1.5))
+    for model, init in [(fixed, jax.random.normal), (with_a_param, lambda _: jnp.array(0.5))]:
+        terms = sf.Posterior(model, mcmc, init, in_loop).log_likelihood()
+        assert_allclose(terms["y"][0], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+@pytest.mark.parametrize("sampled", ["kernel", "bias"])
+def test_a_module_is_refused_if_it_reads_a_weight_that_started_at_random(sampled, in_loop):
+    def observed(y):
+        net = random_flax_module("net", linen.Dense(1), {sampled: dist.Normal()}, input_shape=(1,))
+        sample("y", dist.Normal(net(jnp.ones(1))[0]), obs=y)
+
+    def model():
+        series(observed, Y) if in_loop else observed(Y)
+
+    mcmc = fit(NUTS(model), draws=4)
+    if sampled == "bias":
+        with pytest.raises(ValueError, match=r"'net\$params' starts at a random value"):
+            sf.Posterior(model, mcmc)
+    else:  # the bias starts at zero
+        expected = stats.norm.logpdf(Y, mcmc.get_samples()["net/kernel"].reshape(4, -1))
+        assert_allclose(sf.Posterior(model, mcmc).log_likelihood()["y"], expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("in_loop", [False, True])
