@@ -184,8 +184,8 @@ class Accelerated:
 
     def _prove(self, model: Callable[[], object], arguments: Arguments) -> None:
         """On other arguments, other sites may read the results that have no value."""
-        plan, new = replace(self._marginal_plan(), valueless=frozenset()), identities(arguments)
-        if not plan.methods or are_same(new, self._proved_on):
+        plan = replace(self._marginal_plan(), valueless=frozenset())
+        if not plan.methods or are_same(new := identities(arguments), self._proved_on):
             return
         study, _ = study_plan(model, plan)
         for name, read in study.densities_read().items():

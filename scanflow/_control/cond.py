@@ -155,6 +155,8 @@ def _run_branches(
 
 def _as_if_unbranched(site: Site, staged: dict[str, Staged[_Branch]], taken: list[Mask]) -> Site:
     """`site`, with a mask that does not read the predicate if every branch reaches it alike."""
+    if not site.info.is_sample:
+        return site
     reaches = []
     for body, mask in zip(staged.values(), taken, strict=True):
         graph = body.program.graph
@@ -164,7 +166,7 @@ def _as_if_unbranched(site: Site, staged: dict[str, Staged[_Branch]], taken: lis
             for own in body.result.sites
             if own.info.identity == site.info.identity
         ]
-    if not site.info.is_sample or len(reaches) != len(staged) or not are_alike(reaches):
+    if len(reaches) != len(staged) or not are_alike(reaches):
         return site
     live, gaps = reaches[0]()
     return site._replace(live=live, gaps=gaps)

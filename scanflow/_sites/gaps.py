@@ -7,7 +7,6 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.special import gammaln
 from numpyro import distributions as dist
 from numpyro.distributions import Distribution, constraints
-from numpyro.distributions.discrete import ZeroInflatedProbs
 
 from scanflow._ir.trees import where
 from scanflow._sites.layers import Wrapper, masked_coordinates, unwrapped, with_valid_parameters
@@ -25,7 +24,7 @@ def has_marginals(fn: Distribution) -> bool:
 def _indexes_by_value(fn: Distribution) -> bool:
     """Whether it is a Categorical, or inflates or mixes one."""
     core = unwrapped(fn)
-    if isinstance(core, ZeroInflatedProbs):
+    if isinstance(core, dist.ZeroInflatedProbs):
         return _indexes_by_value(core.base_dist)
     if isinstance(core, dist.MixtureGeneral):
         return any(map(_indexes_by_value, core.component_distributions))

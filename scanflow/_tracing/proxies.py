@@ -145,10 +145,11 @@ class _StepProxy(HandlerProxy):
             handler.process_message(msg)
             return
         if msg["type"] == "sample":
-            self._refuse_what_cannot_work(msg)
+            reparameteriser = self._reparameteriser(msg)
+            self._refuse_what_cannot_work(msg, reparameteriser)
             if self._sums_out(msg) or self._constrains(msg):
                 return
-            if self._reparameteriser(msg) is not None:
+            if reparameteriser is not None:
                 self._give_way(msg)
             handler = self._at_this_step(msg)
         before = {**msg}
@@ -183,11 +184,11 @@ class _StepProxy(HandlerProxy):
         config: Any = self.real.config
         return config.get(msg["name"]) if isinstance(config, dict) else config(msg)
 
-    def _refuse_what_cannot_work(self, msg: Message) -> None:
+    def _refuse_what_cannot_work(self, msg: Message, reparameteriser: object) -> None:
         culprit = None
         if isinstance(self.real, handlers.collapse):
             culprit = "handlers.collapse"
-        elif isinstance(self._reparameteriser(msg), NeuTraReparam):
+        elif isinstance(reparameteriser, NeuTraReparam):
             culprit = "NeuTraReparam"
         if culprit:
             raise ValueError(
