@@ -143,7 +143,9 @@ class Posterior:
                 f"a latent decides which entries of '{min(uncertain)}' are live, so no single "
                 'entry can be left out. Name the axis of whole subjects, as in `unit="person"`.'
             )
-        terms = self._run(runs.pointwise, key, "others" if unit is None else "past")
+        # Laid out at once, so that the padded terms are freed before the replicates are drawn.
+        given = "others" if unit is None else "past"
+        likelihood = axes.likelihood(self._run(runs.pointwise, key, given), self._chains, unit)
         sample_key, replicate_key = jax.random.split(key)
         data = over_draws(
             partial(runs.observed, self._fit), key, {k: x[None] for k, x in first.items()}, 1
@@ -157,7 +159,7 @@ class Posterior:
             "posterior": axes.dataset(self.sample(sample_key), self._chains),
             "posterior_predictive": axes.dataset(replicates, self._chains),
             "observed_data": axes.data(data, uncertain),
-            "log_likelihood": axes.likelihood(terms, self._chains, unit),
+            "log_likelihood": likelihood,
             "sample_stats": arviz.statistics(self._statistics),
         }
         return backend({name: group for name, group in groups.items() if group.data_vars})
