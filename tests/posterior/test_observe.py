@@ -11,7 +11,7 @@ from numpyro.contrib import control_flow
 from numpyro.infer.util import log_density
 from scipy import stats
 from support.brute_force import summed_log_density
-from support.runs import density, trace_of
+from support.runs import density, fit, trace_of
 
 import scanflow as sf
 
@@ -140,6 +140,20 @@ def test_categories_as_floats_under_a_law_that_holds_a_categorical(law, impute):
     assert_allclose(posterior.log_likelihood()["y"].compressed(), np.log(odds[[2, 0]]), rtol=1e-5)
     forecast = posterior.forecast(jax.random.key(0), observe, np.array([2, NAN, 0, NAN]))["y"][0]
     assert forecast[::2].tolist() == [2, 0] and set(forecast) <= {0, 1, 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("impute", [False, True])
+def test_nuts_on_inflated_categories_as_floats(impute):
+    def model():
+        gate = sample("gate", dist.Uniform())
+        law = dist.ZeroInflatedDistribution(dist.Categorical(FIRST), gate=gate)
+        in_scan(lambda y: sf.observe("y", law, y, impute=impute), np.array([2, NAN, 0, 0, 0]))
+
+    grid = np.linspace(0, 1, 1001)
+    expected = np.average(grid, weights=(1 - grid) * (grid + (1 - grid) * FIRST[0]) ** 3)
+    draws = fit(infer.NUTS(model), draws=4000).get_samples()["gate"]
+    assert_allclose(draws.mean(), expected, atol=0.02)
 
 
 def autoregression(impute):
