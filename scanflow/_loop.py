@@ -156,7 +156,8 @@ class Loop:
     def varying(self) -> set[Var]:
         """The values that may differ between steps."""
         effects = [var for node in self.program.effects for var in node.outputs]
-        sources = [*self.series, *effects, *(leaf.old for leaf in self.leaves)]
+        olds = (leaf.old for leaf in self.leaves)
+        sources = [*self.series, *effects, *self.graph.custom_backward, *olds]
         return self.graph.descendants(sources, self.fixed)
 
     @cached_property

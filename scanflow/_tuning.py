@@ -58,6 +58,9 @@ class Tuning:
     # How often a normal chain with a large state and few shocks has its steps joined in pairs.
     # Over more than four steps, an explosive transition would swamp the shocks.
     most_pairings: int = 2
+    # A normal chain is filtered as deviations from a path near its data if rounding its level
+    # could move a residual by more than this share of the noise.
+    largest_rounding: float = 2**-13
     # Whether more arithmetic in fewer sequential steps is the better trade. None asks the device.
     favour_depth: bool | None = None
 

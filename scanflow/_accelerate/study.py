@@ -16,7 +16,7 @@ from scanflow._ir.dependence import Dependence, Sources
 from scanflow._ir.graph import Var, new_input, stage
 from scanflow._ir.trees import leaves_of
 from scanflow._predication.evaluate import Evaluation
-from scanflow._sites.layers import unwrapped
+from scanflow._sites.gaps import family_of
 from scanflow._sites.publish import details_of
 from scanflow._sites.record import choices_of, full_shape
 from scanflow._tracing.frame import isolated
@@ -63,7 +63,7 @@ class Study:
             if site["type"] != "sample" or site["value"] is not None or site["is_observed"]:
                 return None
             fn = site["fn"]
-            families.setdefault(site["name"], set()).add(type(unwrapped(fn)).__name__)
+            families.setdefault(site["name"], set()).add(family_of(fn))
             dtype = jnp.result_type(int if fn.support.is_discrete else float)
             feasible = fn.support.feasible_like(jnp.zeros(full_shape(site), dtype))
             return (feasible + marker(site["name"])).astype(dtype)

@@ -21,9 +21,11 @@ Primitive: TypeAlias = core.Primitive
 Trace: TypeAlias = jax.core.Trace
 
 CALL = "jit"
-CUSTOM_DERIVATIVE = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CUSTOM_BACKWARD = "custom_vjp_call"
+CUSTOM_DERIVATIVE = frozenset({"custom_jvp_call", CUSTOM_BACKWARD})
+_HIGH_LEVEL = "call_hi_primitive"
 # The parameter that holds the bodies of each primitive whose bodies can be swapped for others.
-BODY_PARAMETER = {"scan": "jaxpr", "cond": "branches", "remat2": "jaxpr", "checkpoint": "jaxpr"}
+BODY_PARAMETER = {"scan": "jaxpr", "cond": "branches", "remat2": "jaxpr"}
 
 
 # Options for a program that takes longer to compile than to run.
@@ -143,8 +145,39 @@ def source_line(eqn: Equation) -> str | None:
     return None
 
 
+def primitive_name(eqn: Equation) -> str:
+    """From JAX 0.12, one primitive stands for several operations, which go by their classes."""
+    name = eqn.primitive.name
+    return type(eqn.params["_prim"]).__name__ if name == _HIGH_LEVEL else name
+
+
+def dtypes_in(eqn: Equation) -> list[np.dtype]:
+    return [var.aval.dtype for var in eqn.invars if isinstance(var.aval, Aval)]
+
+
+def inlined_body(eqn: Equation) -> Jaxpr | None:
+    """The equations that can take the place of one, with the same derivatives."""
+    if eqn.primitive.name == CALL:
+        return eqn.params["jaxpr"]
+    if eqn.primitive.name == "device_put" and len(eqn.invars) > 1:
+
+        def one_by_one(*arrays: Array) -> list[Array]:
+            settings = [
+                {k: x[i : i + 1] for k, x in eqn.params.items()} for i in range(len(arrays))
+            ]
+            return [bind(eqn, [x], **own)[0] for x, own in zip(arrays, settings, strict=True)]
+
+        return jax.make_jaxpr(one_by_one)(*(var.aval for var in eqn.invars))
+    if primitive_name(eqn) not in ("SearchSorted", "Nonzero"):  # these have no derivatives to lose
+        return None
+    operation: Any = eqn.params["_prim"]
+    kinds = operation.in_tree.unflatten([var.aval for var in eqn.invars])
+    return jax.make_jaxpr(operation.expand)(*kinds)
+
+
 def inner_equations(eqn: Equation) -> Iterator[Equation]:
-    for jaxpr in core.jaxprs_in_params(eqn.params):
+    body = inlined_body(eqn)
+    for jaxpr in core.jaxprs_in_params(eqn.params) if body is None else [open_jaxpr(body)[0]]:
         yield from jaxpr.eqns
 
 

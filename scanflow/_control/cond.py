@@ -14,8 +14,7 @@ from scanflow._control.outputs import Option, check_structures, describe_branchi
 from scanflow._control.passing_through import Shared, Way
 from scanflow._control.report import report
 from scanflow._ir.compiled import are_alike
-from scanflow._ir.flat import flatten
-from scanflow._ir.trees import map_leaves
+from scanflow._ir.flat import as_array, flatten
 from scanflow._predication.evaluate import Program
 from scanflow._sites.merge import merge_sites
 from scanflow._sites.record import Site
@@ -90,6 +89,11 @@ def _own_copy(operands: tuple) -> tuple:
     return jax.tree.map(lambda leaf: leaf, operands)
 
 
+def _as_operand(leaf: object) -> object:
+    is_array = isinstance(leaf, (np.ndarray, np.generic, float))
+    return as_array(leaf, "an operand") if is_array else leaf
+
+
 class _Branch(NamedTuple):
     way: Way
     sites: list[Site]
@@ -100,7 +104,7 @@ def _branch(
     primitive: str, branches: dict[str, Callable], taken: list[Mask], operands: tuple
 ) -> Any:
     context = Context(primitive, "branch")
-    operands = map_leaves(jnp.asarray, operands, (np.ndarray, np.generic, float))
+    operands = jax.tree.map(_as_operand, operands)
 
     def trace_branch(frame: Frame) -> _Branch:
         output = flatten(call_user(branches[frame.label], *_own_copy(operands)), "output")

@@ -11,6 +11,7 @@ from numpyro.primitives import Messenger
 from scanflow._compat import jax_internals, numpyro_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._control.errors import user_facing
+from scanflow._data import as_data
 from scanflow._ir.trees import fits, is_float, where
 from scanflow._sites.gaps import Completion, Marginal, as_support_type, has_marginals
 from scanflow._sites.layers import reads_nan, unwrapped, with_event_axes
@@ -58,6 +59,8 @@ def observe(
         raise TypeError(f"site '{name}': sf.observe takes a distribution, but got {fn!r}.")
     if value is None:
         return numpyro.sample(name, fn)
+    value = as_data(value, f"the data of site '{name}'")
+    missing = None if missing is None else as_data(missing, f"`missing` at site '{name}'")
     if not numpyro_internals.STACK:
         return jnp.asarray(value)
     if FRAMES:

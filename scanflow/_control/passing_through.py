@@ -7,6 +7,7 @@ from typing import NamedTuple
 from scanflow._ir.flat import Flat
 from scanflow._predication.guards import PathCondition
 from scanflow._tracing.frame import Frame
+from scanflow._tracing.masks import line_up_all
 from scanflow._tracing.writes import Writes, peel_writes, write_rows
 from scanflow._types import Array
 
@@ -29,6 +30,7 @@ class Way(NamedTuple):
     def of(cls, frame: Frame, value: Flat, condition: PathCondition) -> "Way":
         peeled = [peel_writes(frame, leaf, condition) for leaf in value.leaves]
         origins = [_Origin(None if frame.owns(array) else array) for array, _ in peeled]
+        line_up_all(frame, condition.mask, value)
         return cls(condition.guard(value), origins, [writes for _, writes in peeled])
 
 

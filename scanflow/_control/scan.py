@@ -25,7 +25,7 @@ from scanflow._sites.no_value import is_valueless
 from scanflow._tracing.exits import leave
 from scanflow._tracing.frame import FRAMES, Context
 from scanflow._tracing.masks import as_predicate
-from scanflow._types import Array, Mask, PyTree
+from scanflow._types import Mask, PyTree
 
 TRUNCATED = -1
 """The `Status.code` of a `while_loop` that reached `max_steps` with its condition still true."""
@@ -38,7 +38,7 @@ _MOST_FIRST_STEPS = 8
 @user_facing
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Array,
+    init: Any,
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
@@ -101,7 +101,7 @@ def scan(
 def while_loop(
     cond_fun: Callable[[Any], Any],
     body_fun: Callable[[Any], Any],
-    init: Array,
+    init: Any,
     *,
     max_steps: int,
     name: str | None = None,

@@ -107,10 +107,13 @@ def _trace_step(
     if body.until is not None:
         # Elements read each other's frozen values; a scalar needs no freezing to be right.
         seen = [leaf.new for leaf in carried] if math.prod(shape_of(end.mask)) > 1 else new.leaves
-        code = end.guard(_as_code(body.until, new._replace(leaves=seen).tree()))
+        code = _as_code(body.until, new._replace(leaves=seen).tree())
+        masks.line_up(frame, end.mask, code, None)
+        code = end.guard(code)
         stops.append((both(frame.condition.mask, code != 0), code))
     shape = jnp.broadcast_shapes(shape_of(end.mask), *(np.shape(taken) for taken, _ in stops))
     codes = (where(both(running, taken), code, 0) for taken, code in stops)
+    masks.line_up_all(frame, end.mask, ys)
     sites, terms = prepare_sites(frame, closing.sites())
     outputs = Outputs(
         map_leaves(lambda leaf: zero_if_dead(end.mask, leaf), end.guard(ys)),
@@ -210,6 +213,7 @@ def _freeze(frame: Frame, end: PathCondition, leaf: Leaf) -> Leaf:
             f"leading axes are not those of the element-wise predicate, of shape {end.mask.shape}, "
             f"so it is ambiguous when it stops. {masks.AMBIGUOUS_REMEDY}"
         )
+    masks.line_up(frame, end.mask, new, path, old)
     guarded = end.guard(new)
     leaf = leaf._replace(new=where(mask, guarded, old))
     if frame.cuts and frame.unskipped is None:

@@ -10,7 +10,7 @@ import numpy as np
 from scanflow._compat import jax_internals
 from scanflow._ir.graph import Graph, Node, Var, ancestry
 from scanflow._ir.traits import Trait
-from scanflow._ir.trees import is_key
+from scanflow._ir.trees import is_complex, is_key
 from scanflow._types import Tensor
 
 _MOST_OPERATIONS = 64
@@ -18,6 +18,7 @@ _MOST_OPERATIONS = 64
 
 def _broadcast(x: np.ndarray, *, shape: tuple, broadcast_dimensions: tuple, **_: object) -> Tensor:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    x = x.transpose(np.argsort(broadcast_dimensions))
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
@@ -52,8 +53,8 @@ _IN_NUMPY: dict[str, Callable] = {
     "squeeze": lambda x, dimensions: x.squeeze(dimensions),
     "transpose": lambda x, permutation: x.transpose(permutation),
     "rev": lambda x, dimensions: np.flip(x, dimensions),
-    "reduce_or": lambda x, axes, **_: x.any(axes),
-    "reduce_and": lambda x, axes, **_: x.all(axes),
+    "reduce_or": lambda x, axes, **_: np.bitwise_or.reduce(x, axes),
+    "reduce_and": lambda x, axes, **_: np.bitwise_and.reduce(x, axes),
     "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
         dimensions or range(x.ndim)
     ).reshape(new_sizes),
@@ -63,10 +64,12 @@ _IN_NUMPY: dict[str, Callable] = {
 
 
 def runs_in_numpy(node: Node) -> bool:
+    if any(map(is_complex, node.inputs)) or node.eqn.params.get("out_dtype"):
+        return False
     if node.name == "convert_element_type":
         return node.inputs[0].dtype.kind in "bi" or is_relabelling(node)
     is_identity = node.name in ("copy", "stop_gradient", "device_put", "stage")
-    return node.name in _IN_NUMPY or (is_identity and len(node.inputs) == 1)
+    return node.name in _IN_NUMPY or is_identity
 
 
 def bind_now(node: Node, inputs: Sequence[Tensor]) -> list[np.ndarray]:
@@ -83,7 +86,8 @@ def bind_now(node: Node, inputs: Sequence[Tensor]) -> list[np.ndarray]:
 
 def is_relabelling(node: Node) -> bool:
     """Whether the node changes nothing, except perhaps the weakness of a type."""
-    if node.name not in ("convert_element_type", "copy", "reshape"):
+    is_permuted = node.name == "reshape" and node.eqn.params["dimensions"] is not None
+    if node.name not in ("convert_element_type", "copy", "reshape") or is_permuted:
         return False
     (before,), (after,) = node.inputs, node.outputs
     return (before.shape, before.dtype) == (after.shape, after.dtype)

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from scanflow._compat.jax_internals import Aval, now_if_possible
+from scanflow._data import as_data
 from scanflow._ir.trees import is_explicitly_sharded, is_key
 from scanflow._types import Array
 
@@ -30,19 +32,16 @@ def flatten(tree: Any, what: str) -> Flat:
     """`what` is the name by which errors call the tree."""
     pairs, structure = jax.tree.flatten_with_path(tree)
     paths = [what + jax.tree_util.keystr(path) for path, _ in pairs]
-    leaves = [_as_array(leaf, path) for path, (_, leaf) in zip(paths, pairs, strict=True)]
+    leaves = [as_array(leaf, path) for path, (_, leaf) in zip(paths, pairs, strict=True)]
     return Flat(leaves, Layout(structure, paths, list(map(jax.typeof, leaves))))
 
 
-def _as_array(leaf: Any, path: str) -> Array:
-    try:
-        with now_if_possible():
-            return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"{path} must be an array or a number, but is {type(leaf).__name__}. Convert it with "
-            "jnp.asarray, or keep it outside and refer to it from the function."
-        ) from None
+def as_array(value: Any, what: str) -> Array:
+    """A user's value as a JAX array, concrete if it was. A Python number stays weakly typed."""
+    is_number = isinstance(value, (int, float, complex)) and not isinstance(value, np.generic)
+    data = value if is_number else as_data(value, what)
+    with now_if_possible():
+        return data if isinstance(data, jax.Array) else jnp.asarray(data)
 
 
 def describe(structure: Any) -> str:

@@ -46,7 +46,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return jax_internals.primitive_name(self.eqn)
 
     @property
     def has_effects(self) -> bool:
@@ -59,7 +59,20 @@ class Node:
         return f" at {line}" if line else ""
 
     def has(self, trait: Trait) -> bool:
-        return trait in traits_of(self.name)
+        return trait in self._traits[0][1]
+
+    def without(self, trait: Trait) -> list[str]:
+        """The primitives that it runs, those in its bodies included, that lack a trait."""
+        return [name for name, traits in self._traits if trait not in traits]
+
+    @property
+    def unknown(self) -> list[str]:
+        """Those of which nothing may be assumed."""
+        return [name for name, traits in self._traits if not traits]
+
+    @cached_property
+    def _traits(self) -> list[tuple[str, Trait]]:
+        return [(jax_internals.primitive_name(eqn), traits_of(eqn)) for eqn in _nested(self.eqn)]
 
     @property
     def index_operands(self) -> list[Var]:
@@ -68,20 +81,19 @@ class Node:
     @cached_property
     def is_costly(self) -> bool:
         """Whether it is worth keeping once computed, unlike work that XLA fuses."""
-        return not all(Trait.FUSES in traits_of(name) for name in self.primitives)
+        return bool(self.without(Trait.FUSES))
 
     @cached_property
     def runs_dead(self) -> bool:
         """Whether it may be run, to no purpose, on the values of a dead step."""
-        safe = all(Trait.RUNS_DEAD in traits_of(name) for name in self.primitives)
-        return safe and not self.has_effects
+        return not (self.without(Trait.RUNS_DEAD) or self.has_effects)
 
     @cached_property
     def has_open_loop(self) -> bool:
         """Whether it holds a `while` other than a random sampler's, which ends in a few rounds."""
 
         def has_key(eqn: jax_internals.Equation) -> bool:
-            dtypes = (getattr(var.aval, "dtype", bool) for var in eqn.invars)
+            dtypes = jax_internals.dtypes_in(eqn)
             return any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
 
         return any(e.primitive.name == "while" and not has_key(e) for e in _nested(self.eqn))
@@ -89,7 +101,7 @@ class Node:
     @cached_property
     def primitives(self) -> frozenset[str]:
         """The primitives that this node runs, those in its bodies included."""
-        return frozenset(eqn.primitive.name for eqn in _nested(self.eqn))
+        return frozenset(name for name, _ in self._traits)
 
     @cached_property
     def cost(self) -> int:
@@ -121,6 +133,9 @@ class Graph:
     def __init__(self, jaxpr: jax_internals.Jaxpr) -> None:
         self.nodes: list[Node] = []
         self.constants: dict[Var, Any] = {}
+        # By element-wise path condition and axis of its mask: the nodes that treat each element by
+        # itself, with the axis on which each operand has them.
+        self.elements: dict[int, dict[int, dict[Node, list[int | None]]]] = {}
         self.inputs = [Var(var.aval) for var in jax_internals.open_jaxpr(jaxpr)[0].invars]
         self.outputs = self._inline(jaxpr, self.inputs)
 
@@ -137,8 +152,8 @@ class Graph:
 
         for eqn in jaxpr.eqns:
             inputs = [read(atom) for atom in eqn.invars]
-            if eqn.primitive.name == jax_internals.CALL:
-                outputs = self._inline(eqn.params["jaxpr"], inputs)
+            if (inner := jax_internals.inlined_body(eqn)) is not None:
+                outputs = self._inline(inner, inputs)
             elif eqn.primitive is _input_p:
                 outputs = [Var(eqn.params["aval"])]
             else:
@@ -167,6 +182,15 @@ class Graph:
         roots = {var for node in self.nodes for var in node.inputs if var.node is None}
         concrete = {v for v, value in self.constants.items() if not jax_internals.is_tracer(value)}
         return self.descendants(var for var in roots - concrete if is_float(var))
+
+    @cached_property
+    def custom_backward(self) -> set[Var]:
+        """The results of `custom_vjp` functions, whose backward rules need not be linear.
+
+        Such a rule must get each step's whole cotangent, once, as it does in the Python program.
+        """
+        nodes = (node for node in self.nodes if jax_internals.CUSTOM_BACKWARD in node.primitives)
+        return {var for node in nodes for var in node.outputs if var in self.differentiable}
 
 
 def ancestry(

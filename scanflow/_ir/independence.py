@@ -173,10 +173,9 @@ def _scatter(graph: Graph, node: Node, target: Owners, index: Owners, updates: O
     indices, unknown = _known_columns(graph, node.inputs[1])
     blank = np.full(target.shape, _BEYOND, "int32")
     with jax_internals.right_now():
-        low = lax.scatter_min(
-            blank, indices, np.where(updates == NOBODY, _BEYOND, updates), numbers
-        )
-        high = lax.scatter_max(-blank, indices, updates, numbers)
+        owned, mode = np.where(updates == NOBODY, _BEYOND, updates), node.eqn.params["mode"]
+        low = lax.scatter_min(blank, indices, owned, numbers, mode=mode)
+        high = lax.scatter_max(-blank, indices, updates, numbers, mode=mode)
     written = _from_extremes(np.asarray(low), np.asarray(high))
     return _join(
         target, _spread(written, [numbers.scatter_dims_to_operand_dims[i] for i in unknown])

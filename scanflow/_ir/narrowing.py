@@ -109,6 +109,16 @@ class Narrowing:
         )
 
 
+def operand_demands(node: Node, output: Var, axis: int | None) -> Sequence[Demand]:
+    """What one index of an output reads of each operand, for a node without bodies."""
+    rule = None
+    if axis is not None:
+        rule = (
+            _elementwise(node, axis) if node.has(Trait.ELEMENTWISE) else _rule(node, output, axis)
+        )
+    return rule.inputs if rule else [Demand(var, None) for var in node.inputs]
+
+
 def _share(value: Tensor, member: Array | int, axis: int | None) -> Tensor:
     return value if axis is None else lax.dynamic_index_in_dim(value, member, axis, False)
 

@@ -1,10 +1,13 @@
 """What scanflow may assume of each JAX primitive.
 
 A trait is a permission. A primitive that is not listed has none: it runs one live step at a time,
-mixes all its elements, and is not linear.
+mixes all its elements, and is not linear. Some parameters and operand types take permissions away.
+`tests/core/test_primitive_tables.py` holds every entry against JAX itself.
 """
 
 from enum import Flag, auto
+
+from scanflow._compat.jax_internals import Equation, dtypes_in, primitive_name
 
 
 class Trait(Flag):
@@ -60,7 +63,7 @@ _GROUPS = {
         "log2 log1p log2p1 logistic sin cos tan asin acos atan atan2 sinpi cospi tanpi asinpi "
         "acospi atanpi atan2pi sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma "
         "polygamma zeta igamma igammac igamma_grad_a regularized_incomplete_beta bessel_i0e "
-        "bessel_i1e fma fmuladd mulhi"
+        "bessel_i1e fma fmuladd mulhi Ldexp Frexp"
     ),
     _STEADY | Trait.REDUCES | Trait.LINEAR: "reduce_sum",
     _STEADY | Trait.REDUCES: "reduce_or reduce_and reduce_xor argmax argmin",
@@ -74,7 +77,7 @@ _GROUPS = {
         "iota empty platform_index bitcast_convert_type optimization_barrier top_k "
         "lu_pivots_to_permutation reduce_window_sum random_bits random_clone random_fold_in "
         "random_seed random_split random_wrap random_unwrap raw_bits threefry2x32 "
-        "iota_2x32_shape rng_bit_generator scanflow_input scanflow_probe"
+        "iota_2x32_shape scanflow_input scanflow_probe"
     ),
     _CHEAP: (
         "random_gamma random_gamma_grad random_poisson polynomial reduce reduce_window "
@@ -82,13 +85,14 @@ _GROUPS = {
     ),
     Trait.RUNS_DEAD | Trait.BILINEAR: "dot_general conv_general_dilated",
     Trait.RUNS_DEAD | Trait.STEADY: "fft",
-    Trait.RUNS_DEAD: "custom_linear_solve tridiagonal_solve cholesky_update",
+    Trait.RUNS_DEAD: "custom_linear_solve tridiagonal_solve",
     Trait.RUNS_DEAD | Trait.MATRIX: (
-        "triangular_solve cholesky lu qr geqrf householder_product svd eigh eig schur hessenberg "
-        "tridiagonal"
+        "triangular_solve cholesky lu qr geqrf householder_product eigh hessenberg tridiagonal"
     ),
-    Trait.RUNS_DEAD | Trait.CALLS: "scan cond",
-    _CHEAP | Trait.CALLS: "jit closed_call remat2 checkpoint custom_jvp_call custom_vjp_call",
+    # LAPACK iterates, and need not end on an infinity.
+    Trait.MATRIX: "svd eig schur",
+    Trait.RUNS_DEAD | Trait.CALLS: "scan cond custom_vjp_call",
+    _CHEAP | Trait.CALLS: "jit closed_call remat2 custom_jvp_call SearchSorted Nonzero",
     # Dead values could keep it from ending.
     Trait.CALLS: "while",
     _CHEAP | Trait.STEADY | Trait.PASSES_ON: "scanflow_guard gate reuse",
@@ -104,8 +108,18 @@ _INDEX_OPERANDS = {
 } | dict.fromkeys(["gather", "scatter", "scatter-add", "scatter-sub"], slice(1, 2))
 
 
-def traits_of(primitive: str) -> Trait:
-    return _TRAITS.get(primitive, Trait.NONE)
+def traits_of(eqn: Equation) -> Trait:
+    name = primitive_name(eqn)
+    traits = _TRAITS.get(name, Trait.NONE)
+    if name == "scatter" and eqn.params["update_jaxpr"] is not None:  # x.at[i].apply(f)
+        return _CHEAP
+    if name == "mul" and eqn.params.get("out_dtype") is not None:
+        return _CHEAP | Trait.ELEMENTWISE
+    if name in ("abs", "sign") and dtypes_in(eqn)[0].kind == "c":
+        return traits & ~Trait.STEADY
+    if name.startswith("random_") and any("rbg" in str(dtype) for dtype in dtypes_in(eqn)):
+        return Trait.NONE  # under `vmap`, these keys give other bits
+    return traits
 
 
 def index_positions(primitive: str) -> slice:

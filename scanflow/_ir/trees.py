@@ -107,6 +107,10 @@ def is_float(value: Shaped) -> bool:
     return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
+def is_complex(value: Shaped) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.complexfloating)
+
+
 def without_trailing_ones(shape: Shape) -> Shape:
     return without_trailing_ones(shape[:-1]) if shape and shape[-1] == 1 else shape
 

@@ -114,7 +114,7 @@ class _Unrolling:
         params, shape = node.eqn.params, node.outputs[0].shape
         if node.name == "scan":
             return self._scan(node, inputs)
-        if len(node.outputs) > 1 or not inputs or 0 in shape:
+        if len(node.outputs) > 1 or not inputs or 0 in shape or params.get("out_dtype"):
             return None
         first, cells = inputs[0], None
         if node.has(Trait.ELEMENTWISE) or node.has(Trait.PASSES_ON):

@@ -103,7 +103,7 @@ def _packers(context: Context, loop: Loop, chains: Sequence[Chain]) -> list[Pack
     """How to make each chain of the long loop; None if the loop has something that it cannot."""
     if loop.program.effects or loop.must_follow_exits or loop.outputs.returns or loop.starts:
         return None
-    if any(leaf.writes for leaf in loop.leaves):
+    if any(leaf.writes for leaf in loop.leaves) or loop.graph.custom_backward:
         return None
     hidden = loop.reached_by(loop.cuts)
     for site in loop.outputs.sites:

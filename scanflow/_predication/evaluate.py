@@ -1,7 +1,7 @@
 """Evaluating part of a graph, with the code behind each guard gated or skipped."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,11 +17,12 @@ from scanflow._ir.trees import Template, is_float, where, zeros_of
 from scanflow._predication import guards
 from scanflow._predication.gates import any_lane, gate, reuse
 from scanflow._predication.guards import Group, PathCondition, group_of
-from scanflow._predication.nonfinite import bind_holding_nonfinite
+from scanflow._predication.nonfinite import bind_for_live_elements
 from scanflow._tuning import tuning
 from scanflow._types import Array, Mask
 
 T = TypeVar("T")
+Bind = Callable[[Node, Sequence[Array]], Sequence[Array]]
 
 
 class Saved(NamedTuple):
@@ -63,9 +64,9 @@ class Evaluation:
         *,
         in_loop: bool,
         saved: Mapping[Var, Saved] | None = None,
-        holds_nonfinite: bool = False,
+        bind: Bind = Node.bind,
     ) -> None:
-        self._bind = bind_holding_nonfinite if holds_nonfinite else Node.bind
+        self._bind = bind
         self._graph, self._in_loop = graph, in_loop
         self._env: dict[Var, Any] = graph.constants | dict(known)
         self._concrete = {v: x for v, x in known.items() if isinstance(x, np.ndarray)}
@@ -73,6 +74,10 @@ class Evaluation:
         self._sources = set(self._env)
         self.saved = dict(saved or {})
         self._members: dict[Group, list[Node]] = {}
+        # Results of custom backward rules, with their derivatives, for later groups to start from.
+        self._once: dict[Var, Saved] = {}
+        targets = list(targets)
+        self._sources.update(self._custom_results(targets, self._env))
         for node in ancestry(targets, self._env)[0]:
             if (group := group_of(node)) is not None:
                 self._members.setdefault(group, []).append(node)
@@ -83,6 +88,10 @@ class Evaluation:
         # A literal of the jaxpr is a Python or NumPy number.
         return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in self._compute(targets)]
 
+    def apply(self, bind: Bind, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
+        """Run one node, by the `bind` that suits its mask."""
+        return bind(node, inputs)
+
     def _compute(self, targets: Sequence[Var]) -> list[Array]:
         nodes, _ = ancestry(targets, self._env, lambda n: () if group_of(n) else n.inputs)
         for node in nodes:
@@ -91,7 +100,7 @@ class Evaluation:
             if group_of(node) is not None:
                 self._run_group(node)
                 continue
-            results = self._bind(node, [self._env[var] for var in node.inputs])
+            results = self.apply(self._bind, node, [self._env[var] for var in node.inputs])
             for var, value in zip(node.outputs, results, strict=True):
                 self._env.setdefault(var, value)
                 self._save(var, value, ALWAYS)
@@ -113,6 +122,7 @@ class Evaluation:
     def _run_group(self, first: Node) -> None:
         group = group_of(first)
         assert group is not None
+        self._run_earlier_groups(group)
         # A member that reads another member's result waits for a run of its own.
         waiting = [node for node in self._members[group] if node.outputs[0] not in self._env]
         blocked = self._graph.descendants(node.outputs[0] for node in waiting)
@@ -122,24 +132,50 @@ class Evaluation:
         if self._is_certain(first.inputs[-1]):
             for node, result in zip(members, self._compute(values), strict=True):
                 self._env[node.outputs[0]] = result
+            self._sources.update(self._custom_results(values, self._sources))
             return
         live, *mask = self(first.inputs[1:])
 
-        nodes, sources = ancestry(values, self._sources)
+        starts = self._sources | {v for v, x in self._once.items() if x.depth <= group.depth}
+        nodes, sources = ancestry(values, starts)
         branch = not (self._in_loop and is_cheap(nodes))
         if not branch:
             # Random bits and indices need no gate before them, and XLA can then share them.
             inert = {v for n in nodes for v in n.outputs} - self._graph.differentiable
 
-            nodes, sources = ancestry(values, self._sources | inert)
+            nodes, sources = ancestry(values, starts | inert)
         doubt = None if self._is_certain(first.inputs[1]) else live
-        results = self._run(nodes, sources, values, doubt, group, branch, *mask)
-        for node, result in zip(members, results, strict=True):
+        once = self._custom_results(values, starts) if group.falls_through else []
+        results = self._run(nodes, sources, values + once, doubt, group, branch, *mask)
+        for var, result in zip(once, results[len(values) :], strict=True):
+            self._once.setdefault(var, Saved(result, group.depth))
+        for node, result in zip(members, results, strict=False):
             if guards.is_kept(node):
                 upstream, _ = ancestry(node.inputs[:1], self._sources)
                 written = self(node.inputs[:1])[0] if is_cheap(upstream) else zeros_of(result)
                 result = where(live, result, lax.stop_gradient(written))
             self._env[node.outputs[0]] = result
+
+    def _custom_results(self, values: Sequence[Var], known: Container[Var]) -> list[Var]:
+        """The results of custom backward rules that `values` differentiate, short of any guard."""
+        if not self._graph.custom_backward:
+            return []
+
+        def differentiated(node: Node) -> list[Var]:
+            return [] if group_of(node) else list(filter(is_float, node.inputs))
+
+        nodes, _ = ancestry(filter(is_float, values), known, differentiated)
+        return [var for node in nodes for var in node.outputs if var in self._graph.custom_backward]
+
+    def _run_earlier_groups(self, group: Group) -> None:
+        """A custom backward rule runs once, so under the widest mask that needs it."""
+        for other, members in self._members.items() if self._graph.custom_backward else ():
+            is_wider = (other.depth, not other.falls_through) < (
+                group.depth,
+                not group.falls_through,
+            )
+            if is_wider and other.falls_through:
+                self._compute([node.outputs[0] for node in members])
 
     def _is_certain(self, live: Var) -> bool:
         """Whether every element of a mask is known, while tracing, to hold."""
@@ -164,7 +200,11 @@ class Evaluation:
             return value if live is None else gate(value, live)
 
         depth = ALWAYS if group is None else group.depth
-        given = dict(zip(sources, self._compute(sources), strict=True))
+        once = {
+            var: x.value for var, x in self._once.items() if var in sources and x.depth <= depth
+        }
+        others = [var for var in sources if var not in once]
+        given = once | dict(zip(others, self._compute(others), strict=True))
         lookups = {node for node in nodes if is_lookup(node)}
         read = {v for n in nodes for v in n.inputs[n in lookups :]}.union(targets)
         env = {var: enter(value) for var, value in given.items() if var in read}
@@ -177,7 +217,10 @@ class Evaluation:
         exported = [var for var in shared if var not in reusable]
         if group is None or not group.falls_through:
             exported = []
-        bind = self._bind if mask is None else partial(bind_holding_nonfinite, live=mask)
+        bind = self._bind
+        if group is not None and mask is not None:
+            elements = self._graph.elements.get(group.identity, {})
+            bind = partial(bind_for_live_elements, live=mask, elements=elements)
 
         def compute() -> tuple[list[Any], list[Any]]:
             local = dict(env)
@@ -186,7 +229,7 @@ class Evaluation:
                     indices = [local[var] for var in node.inputs[1:]]
                     results = list(map(enter, node.bind([given[node.inputs[0]], *indices])))
                 else:
-                    results = list(bind(node, [local[var] for var in node.inputs]))
+                    results = list(self.apply(bind, node, [local[var] for var in node.inputs]))
                 for var, value in zip(node.outputs, results, strict=True):
                     if var in reusable:
                         value = reuse(reusable[var], value) if is_float(var) else reusable[var]

@@ -12,14 +12,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from scanflow._compat import jax_internals
-from scanflow._ir.trees import extend_to, where, zero_unless
+from scanflow._ir.trees import extend_to, is_key, where, zero_unless
 from scanflow._types import Array, Mask
 
 
 def gate(value: Array, live: Mask) -> Array:
     """`value`, with its derivatives of every order cut unless the scalar `live` holds."""
     has_derivatives = jax_internals.is_tracer(value) and not jax_internals.is_ref(jax.typeof(value))
-    return _gate_p.bind(value, live) if has_derivatives else value
+    # Under `vmap`, the bits of some kinds of key depend on the other lanes, which a gate changes.
+    return _gate_p.bind(value, live) if has_derivatives and not is_key(value) else value
 
 
 def any_lane(live: Mask) -> Mask:
@@ -49,10 +50,7 @@ def first_live(rows: Array, live: Mask) -> Array:
     # An index would gather rows that are spread over devices, where a sum only adds one up.
     numbers = jnp.arange(len(live))
     is_first = numbers == where(live, numbers, len(live) - 1).min()
-    is_key = jax.dtypes.issubdtype(rows.dtype, jax.dtypes.prng_key)
-    data = jax.random.key_data(rows) if is_key else rows
-    row = zero_unless(extend_to(is_first, data.ndim), data).sum(0).astype(data.dtype)
-    return jax.random.wrap_key_data(row, impl=jax.random.key_impl(rows)) if is_key else row
+    return zero_unless(extend_to(is_first, rows.ndim), rows).sum(0).astype(rows.dtype)
 
 
 def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:

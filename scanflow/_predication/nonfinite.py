@@ -3,20 +3,77 @@
 Under an element-wise mask the elements of one array share each operation and may read each
 other, so a dead element's NaN can be neither skipped nor replaced. Every value stays exactly as
 computed, and only the derivative through a non-finite one is cut.
+
+That leaves operations whose derivative is infinite at a finite value, as that of `sqrt` is at 0, or
+that need not end. Where the graph proves that no live element reads a dead one through such an
+operation, the dead elements of its operands are replaced.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from scanflow._compat import jax_internals
 from scanflow._ir.graph import Graph, Node
 from scanflow._ir.traits import Trait
-from scanflow._ir.trees import extend_to, fits, is_float, where, without_trailing_ones
-from scanflow._predication.gates import first_live, reuse
+from scanflow._ir.trees import extend_to, fits, is_float, is_key, where, without_trailing_ones
+from scanflow._predication.gates import as_bookkeeping, first_live, reuse
 from scanflow._types import Array, Mask
+
+
+def bind_for_live_elements(
+    node: Node,
+    inputs: Sequence[Array],
+    live: Mask,
+    elements: Mapping[int, Mapping[Node, list[int | None]]],
+) -> Sequence[Array]:
+    """Run `node` under an element-wise mask. `elements` is that mask's part of `Graph.elements`."""
+    is_smooth = node.has(Trait.STEADY) or (node.has(Trait.BILINEAR) and node.name != "div")
+    has_derivatives = any(map(is_float, node.outputs)) and any(map(jax_internals.is_tracer, inputs))
+    places = [
+        {axis: found[node][i] for axis, found in elements.items() if node in found}
+        for i in range(len(inputs))
+    ]
+    axes = [{axis: own for axis, own in x.items() if own is not None} for x in places]
+    if is_smooth or (node.runs_dead and not has_derivatives) or not any(axes):
+        return bind_holding_nonfinite(node, inputs, live)
+    if not node.has(Trait.ELEMENTWISE):
+        safe = [
+            _like_a_live_element(x, live, own) if own and not is_key(x) else x
+            for x, own in zip(inputs, axes, strict=True)
+        ]
+        return bind_holding_nonfinite(node, safe, live)
+    regular = 2 if node.name in ("acosh", "zeta") else 0.5
+    safe = [
+        where(_lined_up(live, own, x.ndim), x, regular) if own and is_float(x) else x
+        for x, own in zip(inputs, axes, strict=True)
+    ]
+    is_finite = all(
+        len(own) == len(elements) or not np.ndim(x) for x, own in zip(inputs, axes, strict=True)
+    )
+    results = node.bind(safe) if is_finite else bind_holding_nonfinite(node, safe)
+    pairs = zip(node.bind(lax.stop_gradient(inputs)), results, strict=True)
+    return [reuse(exact, other) if is_float(exact) else exact for exact, other in pairs]
+
+
+def _lined_up(live: Mask, axes: Mapping[int, int], rank: int) -> Mask:
+    """`live` with some of its axes at their places in an array, and any of it along the others."""
+    others = [axis for axis in range(live.ndim) if axis not in axes]
+    is_whole = all(live.shape[axis] == 1 for axis in others)
+    live = live.squeeze(others) if is_whole else as_bookkeeping(live.any(others))
+    return jnp.moveaxis(extend_to(live, rank), range(len(axes)), [axes[i] for i in sorted(axes)])
+
+
+def _like_a_live_element(value: Array, live: Mask, axes: Mapping[int, int]) -> Array:
+    """`value`, in which each dead element repeats the first live one."""
+    mask, front = _lined_up(live, axes, np.ndim(value)), range(len(axes))
+    places = sorted(axes.values())
+    rows = jnp.moveaxis(value, places, front)
+    donor = first_live(rows.reshape(mask.size, *rows.shape[len(axes) :]), mask.ravel())
+    return where(mask, value, jnp.expand_dims(as_bookkeeping(donor), places))
 
 
 def bind_holding_nonfinite(
@@ -24,7 +81,7 @@ def bind_holding_nonfinite(
 ) -> Sequence[Array]:
     """Run `node`. With the mask `live`, no loop in it waits for a dead element's NaN."""
     floats = [i for i, var in enumerate(node.inputs) if is_float(var)]
-    if live is not None and "while" in node.primitives:
+    if live is not None and not node.runs_dead:
         inputs = [_without_padding(x, live) if i in floats else x for i, x in enumerate(inputs)]
     if not any(jax_internals.is_tracer(inputs[i]) for i in floats):
         return node.bind(inputs)

@@ -120,7 +120,7 @@ class SiteDistribution(Distribution):
 
 def _plain(fn: Distribution) -> Distribution:
     """`fn` without the plates and masks around it, which offer no more than a density."""
-    while isinstance(fn, (ExpandedDistribution, MaskedDistribution)):
+    while type(fn) in (ExpandedDistribution, MaskedDistribution):
         fn = fn.base_dist
     return fn
 

@@ -7,6 +7,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.special import gammaln
 from numpyro import distributions as dist
 from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.discrete import ZeroInflatedProbs
 
 from scanflow._ir.trees import where
 from scanflow._sites.layers import Wrapper, masked_coordinates, unwrapped, with_valid_parameters
@@ -24,7 +25,7 @@ def has_marginals(fn: Distribution) -> bool:
 def _indexes_by_value(fn: Distribution) -> bool:
     """Whether it is a Categorical, or inflates or mixes one."""
     core = unwrapped(fn)
-    if isinstance(core, dist.ZeroInflatedProbs):
+    if isinstance(core, ZeroInflatedProbs):
         return _indexes_by_value(core.base_dist)
     if isinstance(core, dist.MixtureGeneral):
         return any(map(_indexes_by_value, core.component_distributions))
@@ -140,3 +141,9 @@ class Completion(Distribution):
         data = jnp.broadcast_to(self.data, self.shape(sample_shape))
         missing = jnp.broadcast_to(self.marginal.missing, data.shape)
         return complete(self.marginal.base_dist, data, missing, key)
+
+
+def family_of(fn: Distribution) -> str:
+    """The name of the user's class of distribution."""
+    core = unwrapped(fn)
+    return family_of(core.marginal) if isinstance(core, Completion) else type(core).__name__

@@ -61,7 +61,7 @@ def _by_step(fn: Distribution) -> tuple[Any, Any, Callable[[Any], Distribution]]
     if isinstance(fn, Stacked):
         return list(fn.leaves), list(fn.axes), fn.template.fill
     base = fn
-    while isinstance(base, (dist.Independent, dist.ExpandedDistribution)):
+    while type(base) in (dist.Independent, dist.ExpandedDistribution):
         base = base.base_dist
     batch_shape = fn.shape()[: len(fn.shape()) - base.event_dim]
     arrays = base.get_args()

@@ -149,25 +149,28 @@ class Wrapper(Distribution):
         return self.base_dist.support
 
 
-_WRAPPERS = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution, Wrapper)
+def _is_wrapper(fn: Distribution) -> bool:
+    """A subclass of one of NumPyro's may have any density."""
+    kinds = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
+    return type(fn) in kinds or isinstance(fn, Wrapper)
 
 
 def is_masked_off(fn: Distribution) -> bool:
     """Whether `fn` is under `mask(False)`, as every site is under `Predictive`."""
     is_off = isinstance(fn, dist.MaskedDistribution) and mask_of(fn) is False
-    return is_off or (isinstance(fn, _WRAPPERS) and is_masked_off(fn.base_dist))
+    return is_off or (_is_wrapper(fn) and is_masked_off(fn.base_dist))
 
 
 def masked_coordinates(fn: Distribution) -> Mask:
     """Where a `mask` among the wrappers of `fn` turns a coordinate of its value off."""
-    found = masked_coordinates(fn.base_dist) if isinstance(fn, _WRAPPERS) else jnp.array(False)
+    found = masked_coordinates(fn.base_dist) if _is_wrapper(fn) else jnp.array(False)
     if isinstance(fn, dist.MaskedDistribution):
         return found | ~with_event_axes(jnp.asarray(mask_of(fn), bool), fn.event_dim)
     return found
 
 
 def unwrapped(fn: Distribution) -> Distribution:
-    while isinstance(fn, _WRAPPERS):
+    while _is_wrapper(fn):
         fn = fn.base_dist
     return fn
 

@@ -1,14 +1,16 @@
 """Reading a site's law as a normal one, through the plates, masks and branches around it."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 from numpyro import distributions as dist
 from numpyro.distributions import Distribution
 
 from scanflow._compat.numpyro_internals import mask_of
 from scanflow._ir.trees import where
-from scanflow._sites.gaps import Marginal
+from scanflow._sites.gaps import Completion, Marginal
 from scanflow._sites.layers import Branched, Reached, Stacked, with_event_axes
 from scanflow._types import Mask, Traced
 
@@ -23,6 +25,18 @@ class NormalForm(NamedTuple):
     @property
     def is_joint(self) -> bool:
         return len(self.scale.shape) > len(self.loc.shape)
+
+    @property
+    def spread(self) -> Traced:
+        """Each coordinate's standard deviation, given those before it."""
+        return jnp.diagonal(self.scale, 0, -2, -1) if self.is_joint else self.scale
+
+    @property
+    def is_valid(self) -> Traced:
+        """Where it has a density, or a limit of one. A filter would not notice a scale's sign."""
+        return ~self.counts | (
+            jnp.isfinite(self.loc) & jnp.isfinite(self.spread) & (self.spread >= 0)
+        )
 
     def as_joint(self) -> "NormalForm":
         if self.is_joint:
@@ -55,16 +69,39 @@ def normal_form(fn: Distribution, may_be_masked: bool) -> NormalForm | None:
     if isinstance(fn, Reached):
         form = normal_form(fn.base, may_be_masked)
         return form and form.only_where(fn.live, fn.event_dim)
-    if isinstance(fn, dist.MaskedDistribution) and (may_be_masked or mask_of(fn) is True):
+    if type(fn) is dist.MaskedDistribution and (may_be_masked or mask_of(fn) is True):
         form = normal_form(fn.base_dist, may_be_masked)
         return form and form.only_where(jnp.asarray(mask_of(fn)), fn.event_dim)
     if isinstance(fn, Marginal):
         form = normal_form(fn.base_dist, may_be_masked)
         return form and form.of_shape(fn.shape()).only_where(~fn.missing, 0)
-    if isinstance(fn, (dist.Independent, dist.ExpandedDistribution)):
+    if isinstance(fn, Completion):
+        form = normal_form(fn.marginal.base_dist, may_be_masked)
+        return form and _given_the_rest(form.of_shape(fn.shape()), fn)
+    if type(fn) in (dist.Independent, dist.ExpandedDistribution):
         form = normal_form(fn.base_dist, may_be_masked)
         return form and form.of_shape(fn.shape())
     return None
+
+
+def _given_the_rest(form: NormalForm, fn: Completion) -> NormalForm:
+    """The missing coordinates given the data. The others are dead, and integrate to 1."""
+    missing = jnp.broadcast_to(fn.marginal.missing, fn.shape())
+    if not form.is_joint:
+        return form.only_where(missing, 0)
+    # With the data first, the Cholesky factor holds the regression on them and what that leaves.
+    is_placed = jnp.argsort(missing, stable=True)[..., None] == jnp.arange(missing.shape[-1])
+    order = is_placed.astype(form.scale.dtype)
+    times = partial(jnp.matmul, precision="highest")
+    rows = times(order, form.scale)
+    factor = jnp.linalg.cholesky(times(rows, rows.mT))
+    residual = where(missing, 0, where(missing, 0, fn.data) - form.loc)
+    noise = solve_triangular(factor, times(order, residual[..., None]), lower=True)
+    factor, noise = times(times(order.mT, factor), order), times(order.mT, noise)
+    shift = times(factor, where(missing[..., None], 0, noise))[..., 0]
+    is_open = missing[..., None] & missing[..., None, :]
+    scale = where(is_open, factor, jnp.eye(missing.shape[-1]))
+    return NormalForm(form.loc + shift, scale, form.counts & missing)
 
 
 def _of_branches(fn: Branched, may_be_masked: bool) -> NormalForm | None:

@@ -20,6 +20,7 @@ from scanflow._ir.trees import Template, map_leaves, with_rank
 from scanflow._mode import InferenceMode, Method
 from scanflow._predication.guards import PathCondition
 from scanflow._sites import supports
+from scanflow._sites.gaps import family_of
 from scanflow._sites.layers import Stacked, Total, is_masked_off, log_prob_at_live, unwrapped
 from scanflow._types import Array, Key, Mask, Traced
 
@@ -213,7 +214,7 @@ def site_from_message(
         enumerated_rank=0 if notes.plain_rank is None else len(shape) - notes.plain_rank,
         is_latent=is_latent,
         is_summed_out=notes.is_summed_out,
-        family=type(unwrapped(fn)).__name__,
+        family=family_of(fn),
         has_rsample=fn.has_rsample,
         choices=choices_of(fn) if is_latent else None,
         guide=notes.guide,
@@ -241,7 +242,7 @@ def choices_of(fn: Distribution) -> np.ndarray | None:
     unknown = (NotImplementedError, jax.errors.JAXTypeError)
     with suppress(*unknown), now_if_possible():
         if fn.has_enumerate_support and not fn.event_shape:
-            if isinstance(unwrapped(fn), _COUNTING_FROM_ZERO):  # asking them would compile
+            if type(unwrapped(fn)) in _COUNTING_FROM_ZERO:  # asking them would compile
                 return np.arange(getattr(fn.support, "upper_bound", 1) + 1)
             return np.ravel(unwrapped(fn).enumerate_support(expand=False))
     return None

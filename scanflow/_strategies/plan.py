@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from scanflow._ir.graph import Node, ancestry
-from scanflow._ir.traits import Trait, traits_of
+from scanflow._ir.traits import Trait
 from scanflow._ir.trees import is_explicitly_sharded
 from scanflow._loop import Leaf, Loop
 from scanflow._strategies.closed_forms import ClosedForm, find_closed_form
@@ -61,15 +61,19 @@ def _reason_to_run_in_order(loop: Loop, strategy: Strategy) -> str | None:
         return 'strategy="sequential" asks for it'
     if any(is_explicitly_sharded(leaf.old.aval) for leaf in loop.leaves):
         return "its carry is sharded on an explicit mesh axis"
-    unknown = {name for node in loop.nodes for name in node.primitives if not traits_of(name)}
+    unknown = {name for node in loop.nodes for name in node.unknown}
     if loop.program.effects or "pure_callback" in unknown:
         return "the step has side effects or callbacks"
     if unknown:
         return (
             f"the step holds `{min(unknown)}`, which may not be safe to run for all steps at once"
         )
+    if loop.graph.custom_backward:
+        return "the step holds a `custom_vjp`, whose backward rule must see one step at a time"
     if loop.masks and loop.must_follow_exits:
-        return "the step holds a while loop, which may not run after an exit"
+        name = min(name for node in loop.graph.nodes for name in node.without(Trait.RUNS_DEAD))
+        culprit = "a while loop" if name == "while" else f"`{name}`"
+        return f"the step holds {culprit}, which may not run after an exit"
     varying = [node for node in loop.nodes if not loop.varying.isdisjoint(node.inputs)]
     # Under `vmap`, every step would wait for the slowest, and would run both sides of a branch.
     if any(node.has_open_loop for node in varying):

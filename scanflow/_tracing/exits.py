@@ -9,6 +9,7 @@ from scanflow._ir.flat import Flat
 from scanflow._predication.gates import any_live
 from scanflow._predication.guards import PathCondition
 from scanflow._tracing import masks
+from scanflow._tracing.elements import LinedUp
 from scanflow._tracing.frame import FRAMES, Exit, ExitKind, Frame, both
 
 
@@ -37,6 +38,9 @@ def leave(kind: ExitKind, pred: Any, code: Any = 0, value: Flat | None = None) -
             "one code, or one for each element of the predicate."
         )
     frame.enter()
+    for decided in (pred, jnp.asarray(code)):
+        is_own = decided.shape == shape and not masks.is_enumerated(decided)
+        frame.lined_up.append(LinedUp(decided, 0 if is_own and shape else None, shape))
 
     written = pred if kind == "continue" else None
     # An exit is decided only where the code before it is live.

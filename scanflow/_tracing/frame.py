@@ -18,6 +18,7 @@ from scanflow._mode import InferenceMode
 from scanflow._predication.guards import PathCondition
 from scanflow._sites.no_value import NoValue, ValuedSites
 from scanflow._sites.record import Site
+from scanflow._tracing.elements import LinedUp
 from scanflow._types import Array, Mask, Shape, Shaped, Tensor, Traced
 
 Kind = Literal["loop", "map", "branch", "function"]
@@ -115,6 +116,7 @@ class Frame:
     unskipped: Any = None  # where no `continue_if` held, whatever the other exits did
     sites: list[Observed] = field(default_factory=list)
     site_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    lined_up: list[LinedUp] = field(default_factory=list)
     keys_drawn: int = 0
     postponed: list[tuple[Any, Message]] = field(default_factory=list)  # params with traced inits
     checks: list[Callable[[], None]] = field(default_factory=list)  # to run after the body

@@ -1,12 +1,17 @@
 """How an element-wise mask lines up with sites, carries and outputs."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
 from scanflow._compat.numpyro_internals import funsor_axis_name
-from scanflow._ir.trees import extend_to, fits, without_trailing_ones
-from scanflow._tracing.frame import current_mode
-from scanflow._types import Mask
+from scanflow._ir.flat import Flat, as_array
+from scanflow._ir.trees import extend_to, fits, leaves_of, with_rank, without_trailing_ones
+from scanflow._sites.record import Site
+from scanflow._tracing.elements import LinedUp
+from scanflow._tracing.frame import Frame, current_mode
+from scanflow._types import Array, Mask
 
 AMBIGUOUS_REMEDY = (
     "Broadcast or transpose it to have those axes, move it outside, or write the model for one "
@@ -20,11 +25,11 @@ def as_predicate(value: object, what: str) -> Mask:
             f"{what} must be a boolean or an array of booleans, but got {type(value).__name__}. "
             "Pass the result of a comparison."
         )
-    array = jnp.asarray(value)
+    array = as_array(value, what)
     if jnp.issubdtype(array.dtype, jnp.inexact):
         raise TypeError(
             f"{what} must be boolean or integer, but has dtype {array.dtype}. Write a comparison, "
-            "such as `x > 0`."
+            "such as `x > 0`, and fill in any gaps."
         )
     return array.astype(bool)
 
@@ -93,6 +98,32 @@ def for_leaf(mask: Mask, shape: tuple) -> Mask | None:
     if mask.ndim > len(shape) or not fits(mask.shape, shape[: mask.ndim]):
         return None
     return extend_to(mask, len(shape)) if mask.ndim else mask
+
+
+def line_up(
+    frame: Frame, mask: Mask | None, leaf: Array, path: str | None, old: Any = None, skip: int = 0
+) -> None:
+    """Note that a leaf counts under `mask`, which lines up with its axes after the first `skip`."""
+    if mask is not None and mask.size > 1:
+        has_axes = not is_enumerated(mask) and for_leaf(mask, leaf.shape[skip:]) is not None
+        frame.lined_up.append(LinedUp(leaf, skip if has_axes else None, mask.shape, path, old))
+
+
+def line_up_all(frame: Frame, mask: Mask | None, tree: Flat) -> None:
+    for leaf, path in zip(tree.leaves, tree.layout.paths, strict=True):
+        line_up(frame, mask, leaf, path)
+
+
+def line_up_site(frame: Frame, mask: Mask | None, site: Site, gaps: int | None = None) -> None:
+    """The same for a site. A sample site's parameters count through its density."""
+    if not site.info.is_sample:
+        for leaf in leaves_of(site.value):
+            line_up(frame, mask, leaf, f"site '{site.info.name}'", skip=site.info.time_rank)
+    elif mask is not None and mask.size > 1:
+        offset = None if is_enumerated(mask) else site.batch_rank - mask.ndim
+        scales = [with_rank(scale, site.batch_rank) for scale in leaves_of(site.scale)]
+        for array in leaves_of((site.value, site.log_prob, scales)):
+            frame.lined_up.append(LinedUp(array, offset, mask.shape, gaps=gaps))
 
 
 def _event_rank(mask: Mask, shape: tuple) -> int:

@@ -40,6 +40,7 @@ from scanflow._sites.record import (
 from scanflow._sites.supports import with_plain_bounds
 from scanflow._tracing import masks
 from scanflow._tracing.boundary import Backstop, Boundary, ask_outside
+from scanflow._tracing.elements import check_square_leaves, locate_elements
 from scanflow._tracing.exits import leave
 from scanflow._tracing.frame import FRAMES, Context, Exit, Frame, Observed, Retrace, both, spend
 from scanflow._tracing.proxies import SITE_REMEDY, Collector, proxies_for
@@ -101,10 +102,14 @@ def _stage_once(
         outside.extend([[question for question, _ in frame.postponed], frame.spent])
         inputs = [[tracer for tracer, _ in pairs] for pairs in lists]
         entry = frame.entered if frame.is_loop else entry
-        return result, inputs, entry, frame.masks, [request for _, request in frame.postponed]
+        requests = [request for _, request in frame.postponed]
+        return result, inputs, entry, frame.masks, requests, frame.lined_up
 
     graph, result = stage(traced)
-    result, (inputs, rows), entry, exit_masks, requests = drop_needless_guards(graph, result)
+    result = drop_needless_guards(graph, result)
+    result, (inputs, rows), entry, exit_masks, requests, lined_up = result
+    check_square_leaves(graph, lined_up, context.primitive)
+    locate_elements(graph, lined_up)
     first_values, series, questions, spent = outside
     result = map_leaves(
         lambda site: site._replace(support=site.support and with_plain_bounds(site.support, graph)),
@@ -192,15 +197,21 @@ class Closing:
         for exit in self._frame.exits:
             if exit.kind in kinds:
                 taken, value = both(self._running, exit.taken), self.taking(exit).guard(exit.value)
+                if exit.value is not None:
+                    masks.line_up_all(self._frame, taken, exit.value)
                 closed.append(exit._replace(taken=taken, value=value, predicate=None))
         return closed
 
     def _site(self, observed: Observed) -> Site:
         source, observers, local = observed
         condition = self.condition(local)
+        reached = condition
         if not isinstance(source, Site):
             source, condition = _new_site(source, observers, condition, self._frame.context.mode)
         site = source.with_info(observers=tuple(observers), depth=local.depth)
+        masks.line_up_site(self._frame, reached.mask, site)
+        if condition is not reached:
+            masks.line_up_site(self._frame, condition.mask, site, condition.identity)
         if condition.mask is not None:
             restrict = _restrict_sample if site.info.is_sample else _restrict_deterministic
             site = restrict(site, condition)

@@ -205,7 +205,8 @@ class Search:
             known = concrete.move(node, indices, {var: x.known for var, x in by_var.items()})
             symbols = concrete.move(node, indices, {var: x.symbols for var, x in by_var.items()})
             return list(map(self._number, known, symbols))
-        if node.name == "mul" and any(is_known):  # `alive * z` absorbs, whatever `alive` starts as
+        if node.name == "mul" and node.has(Trait.BILINEAR) and any(is_known):
+            # `alive * z` absorbs, whatever `alive` starts as
             factor, other = (0, 1) if is_known[0] else (1, 0)
             fits = values[other].known.shape == node.outputs[0].shape
             if fits and (values[factor].known == 1).all():

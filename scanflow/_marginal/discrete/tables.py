@@ -18,6 +18,7 @@ from scanflow._loop import Leaf
 from scanflow._marginal.discrete.forward import as_number
 from scanflow._marginal.discrete.states import StateSpace, read_inputs
 from scanflow._predication.evaluate import Evaluation
+from scanflow._predication.nonfinite import bind_holding_nonfinite
 from scanflow._types import Array, Tensor
 
 STATE = "the previous state"
@@ -39,7 +40,7 @@ class Grid:
     def evaluate(self, known: dict[Var, Any], targets: list[Var]) -> list[Array]:
         # A state of probability zero must not put a NaN into the gradient of the others.
         evaluation = Evaluation(
-            self.graph, self.fixed | known, targets, in_loop=True, holds_nonfinite=True
+            self.graph, self.fixed | known, targets, in_loop=True, bind=bind_holding_nonfinite
         )
         return evaluation(targets)
 

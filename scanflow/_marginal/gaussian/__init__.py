@@ -14,7 +14,7 @@ from jax.scipy.linalg import solve_triangular
 from scanflow._ir.graph import Var
 from scanflow._ir.trees import leaves_of
 from scanflow._marginal.chain import Inputs, Packer, Stacks, quoted
-from scanflow._marginal.gaussian import algebra, filtering, information
+from scanflow._marginal.gaussian import algebra, filtering, information, recentring
 from scanflow._marginal.gaussian.algebra import System, batch_first
 from scanflow._marginal.gaussian.filtering import Law
 from scanflow._marginal.gaussian.information import times
@@ -28,6 +28,7 @@ from scanflow._marginal.gaussian.linear import (
     without_dead,
 )
 from scanflow._marginal.gaussian.order import turns
+from scanflow._marginal.gaussian.recentring import with_constants
 from scanflow._marginal.gaussian.structure import Obstacles, Split
 from scanflow._marginal.planned import Place
 from scanflow._marginal.terms import (
@@ -39,6 +40,7 @@ from scanflow._marginal.terms import (
     VALUE,
     VARIANCE,
 )
+from scanflow._predication.evaluate import run_if
 from scanflow._predication.guards import PathCondition
 from scanflow._sites.gaps import Marginal, observed_factor
 from scanflow._sites.normal import NormalForm
@@ -52,7 +54,8 @@ T = TypeVar("T")
 
 
 class _Steps(NamedTuple):
-    system: System
+    system: System  # of the state's deviations from `path`
+    path: Array
     values: Array  # the sites' values, as rows like those of the system
     signals: Array  # the means of the observations
     constants: Array  # (p, T, N): the log density of each residual's noise at 0
@@ -101,27 +104,59 @@ class GaussianChain(NormalChain):
         return {name: jnp.zeros(()) if i else evidence for i, name in enumerate(names)}
 
     def _steps(self, inputs: Inputs) -> _Steps:
-        members, d = self.members, self.state_size
-        origin = self.origin
+        members, origin = self.members, self.origin
 
         def at_step(row: Row) -> tuple[Array, ...]:
             step = self.linearise(row, origin, [place.form.loc for place in self.readers])
-            if not self.readers:
-                return step.transition, 0 * step.signals, step.inputs[d:], step.signals, origin[:1]
-            data = self.evaluate(row, origin, [(x.form, x.site.value) for x in self.readers])
-            signals = parted(members.readers, step.signals.swapaxes(0, 1))
-            rows, constants = zip(*map(_whitened, self.readers, data, signals), strict=True)
-            residuals = joined(members.readers, rows, members.number).swapaxes(0, 1)
+            wanted = [x.form for x in self.latents.values()], [x.form for x in self.readers]
+            latents, readers = self.evaluate(row, origin, wanted)
+            values = self.evaluate(row, origin, [place.site.value for place in self.readers])
+            data = [jnp.where(x.counts, y, 0) for x, y in zip(readers, values, strict=True)]
+            is_valid = self.of_latents([x.is_valid for x in latents]).all(0, keepdims=True)
+            signals = step.signals if self.readers else 0 * step.signals
+            data_table = joined(members.readers, data, members.number).astype(float)
+            return step.transition, step.inputs[self.state_size :], signals, data_table, is_valid
+
+        transition, values, signals, data, is_valid = self.over_steps(inputs, at_step)
+        residuals, constants = self._with_unit_noise(inputs, algebra.shifted(signals, -data))
+        plain = System(transition, residuals, self.start(inputs))
+
+        rough, *rows = lax.stop_gradient((plain, transition, signals, data))
+        path, moves, misses = run_if(
+            recentring.is_high(rough),
+            lambda: recentring.around(
+                self.written_out(lambda: information.rough_path(rough)), *rows
+            ),
+            lambda: recentring.around_zero(*rows),
+        )
+        moves = recentring.of_deviations(transition, path, moves)
+        misses = recentring.of_deviations(signals, path, misses, data)
+        system = System(
+            with_constants(transition, moves),
+            with_constants(residuals, self._with_unit_noise(inputs, misses[:, None])[0][:, 0]),
+            plain.start - path[:, 0],
+        )
+        values, signals = (
+            with_constants(x, recentring.at_path(x, path)) for x in (values, signals)
+        )
+        return _Steps(system, path, values, signals, jnp.where(is_valid, constants, jnp.nan))
+
+    def _with_unit_noise(self, inputs: Inputs, rows: Array) -> tuple[Array, Array]:
+        """Rows for the readers' coordinates, scaled by their noise, and its log density at 0."""
+        members, origin = self.members, self.origin
+        if not self.readers:
+            return rows, jnp.zeros_like(rows[:, 0])
+
+        def at_step(row: Row, table: Array) -> tuple[Array, Array]:
+            forms = self.evaluate(row, origin, [place.form for place in self.readers])
+            parts = parted(members.readers, table.swapaxes(0, 1))
+            scaled, constants = zip(*map(_whitened, self.readers, forms, parts), strict=True)
             return (
-                step.transition,
-                residuals,
-                step.inputs[d:],
-                step.signals,
+                joined(members.readers, scaled, members.number).swapaxes(0, 1),
                 joined(members.readers, constants, members.number),
             )
 
-        transition, residuals, *rest = self.over_steps(inputs, at_step)
-        return _Steps(System(transition, residuals, self.start(inputs)), *rest)
+        return self.over_steps(inputs, at_step, jnp.moveaxis(rows, -2, 0))
 
     def finish(self, results: Results, stacks: Stacks) -> Stacks:
         inputs, question = self.inputs(results), self.context.mode.question
@@ -131,7 +166,7 @@ class GaussianChain(NormalChain):
             or self.names[0] in self.accelerator.last
         )
         steps = self._steps(inputs) if needs_steps else None
-        last, pinned = self._last_state(steps.system) if steps else (None, None)
+        last, pinned = self._last_state(steps) if steps else (None, None)
         sites = list(stacks.sites)
         readers = [site for place in self.readers if (site := sites[place.position]) is not None]
 
@@ -197,15 +232,15 @@ class GaussianChain(NormalChain):
     def _key(self) -> Key:
         decoder = self.context.mode.decoder
         assert decoder is not None and decoder.key is not None
-        return key_for(
-            decoder.key, f"the chain of {self.names[0]}", [x for x in FRAMES if x.is_loop]
-        )
+        name = next(iter(self.latents.values())).site.info.name  # with its scope
+        return key_for(decoder.key, f"the chain of {name}", [x for x in FRAMES if x.is_loop])
 
-    def _last_state(self, system: System) -> tuple[Array | None, Array | None]:
+    def _last_state(self, steps: _Steps) -> tuple[Array | None, Array | None]:
         """The last state, if later sites read it, and residuals that hold the chain to it."""
         name = self.names[0]
         if name not in self.accelerator.last:
             return None, None
+        system, _ = algebra.given_own_step(steps.system)
         z = self.accelerator.at_this_step(
             self.context, self.accelerator.last[name], system.start.shape, name
         )
@@ -220,7 +255,7 @@ class GaussianChain(NormalChain):
         rows = jnp.concatenate([jnp.broadcast_to(eye, root.shape), -last.T[..., None]], -1)
         rows = jnp.where(is_fixed, 0, solve_triangular(root + is_fixed * eye, rows, lower=True))
         # With this noise, the variance that is left is that of rounding.
-        return last, rows / np.sqrt(jnp.finfo(last.dtype).eps)
+        return last + steps.path[:, -1], rows / np.sqrt(jnp.finfo(last.dtype).eps)
 
     def _about_latents(self, steps: _Steps, pinned: Array | None) -> dict[str, list[Array]]:
         question, system = self.context.mode.question, steps.system
@@ -293,15 +328,14 @@ class GaussianChain(NormalChain):
 DEPENDS_ON_SUM = "its chain depends on a discrete latent that is summed out"
 
 
-def _whitened(place: Place, data: tuple[NormalForm, Array], signals: Array) -> tuple[Array, Array]:
+def _whitened(place: Place, form: NormalForm, rows: Array) -> tuple[Array, Array]:
     """One step of a site's residuals with unit noise, and the log density of that noise at 0."""
-    form, value = without_dead(data[0]), data[1]
-    rows = jnp.concatenate([signals[:-1], signals[-1:] - jnp.where(form.counts, value, 0)])
+    form = without_dead(form)
     if form.is_joint:
         may_be_partial = place.site.info.time_rank or leaves_of(place.site.fn, Marginal)
         factor = observed_factor(form.scale, ~form.counts) if may_be_partial else form.scale
         rows = jnp.moveaxis(solve_triangular(factor, jnp.moveaxis(rows, 0, -1), lower=True), -1, 0)
-        scale = jnp.diagonal(factor, 0, -2, -1)
+        scale = jnp.where(form.is_valid, jnp.diagonal(factor, 0, -2, -1), jnp.nan)
     else:
         rows, scale = rows / form.scale, form.scale
     return rows, jnp.where(form.counts, -jnp.log(scale) - np.log(2 * np.pi) / 2, 0)

@@ -251,10 +251,45 @@ def _deviance(gains: Gains, path: Array) -> Array:
     return squares + gains.log_precisions.sum(0)
 
 
-def scalar_log_evidence(system: System) -> Array:
-    """As `log_evidence`, in one pass forwards. A wide prior spoils no state of a single number."""
-    alone = _condition(system, None)
-    ((factor, offset),), ((noise,),), ((curvature, slope),) = _single_steps(system, alone)
+def given_own_step(system: System) -> tuple[System, Array]:
+    """The same chain in new shocks, which are standard normal given their own step's residuals.
+
+    The residuals that are left read the state alone. Givens rotations find them with no
+    subtraction of large numbers, however precise the data. The second result is what the change
+    of shocks adds to the log evidence.
+    """
+    columns = np.arange(system.transition.shape[1]).reshape(-1, 1, 1)
+
+    def eliminate(rows: tuple[Array, Array], j: Array | int) -> tuple[tuple, Array]:
+        transition, residuals = rows
+        unit = jnp.broadcast_to(columns == j, residuals.shape[1:]).astype(residuals.dtype)
+
+        def rotate(pivot: Array, i: Array | int) -> tuple[Array, Array]:
+            row = residuals[i]
+            inverse = lax.rsqrt(pivot[j] ** 2 + row[j] ** 2)
+            cosine, sine = pivot[j] * inverse, row[j] * inverse
+            rest = jnp.where(columns == j, 0, cosine * row - sine * pivot)
+            return cosine * pivot + sine * row, rest
+
+        pivot, residuals = repeat(rotate, unit, len(residuals))
+        loadings = transition[:, j, None] / pivot[j]
+        transition = jnp.where(columns == j, loadings, transition - loadings * pivot)
+        return (transition, residuals), jnp.log(pivot[j])
+
+    (transition, residuals), log_pivots = repeat(eliminate, system[:2], system.shocks)
+    return System(transition, residuals, system.start), -log_pivots.sum()
+
+
+def scalar_filter(system: System) -> tuple[Array, Array]:
+    """`log_evidence` in one pass forwards, and the filtered path: `(1, T + 1, N)`.
+
+    A wide prior spoils no state of a single number.
+    """
+    system, log_jacobian = given_own_step(system)
+    *shocks, factor, offset = system.transition[0]
+    loadings, constants = system.residuals[:, -2], system.residuals[:, -1]
+    noise = add_up(x**2 for x in shocks)
+    curvature, slope = (loadings**2).sum(0), (loadings * constants).sum(0)
 
     def step(law: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
         (mean, variance), (factor, offset, noise, curvature, slope) = law, row
@@ -262,7 +297,9 @@ def scalar_log_evidence(system: System) -> Array:
         return (kept * (mean - variance * slope) + offset, kept * factor * variance + noise), law
 
     start = system.start[0], jnp.zeros_like(system.start[0])
-    _, (mean, variance) = lax.scan(step, start, (factor, offset, noise, curvature, slope))
+    (last, _), (mean, variance) = lax.scan(step, start, (factor, offset, noise, curvature, slope))
     pull = (curvature * mean + slope) / (1 + curvature * variance)
+    path = mean - variance * pull
     of_state = variance * pull**2 + jnp.log(1 + curvature * variance)
-    return -(_deviance(alone, (mean - variance * pull)[None]) + of_state).sum() / 2
+    deviance = ((loadings * path + constants) ** 2).sum(0) + of_state
+    return log_jacobian - deviance.sum() / 2, jnp.concatenate([path, last[None]])[None]

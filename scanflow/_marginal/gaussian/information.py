@@ -65,13 +65,26 @@ def backward(system: System, last: Array | None = None) -> Backward:
 def log_evidence(system: System) -> Array:
     """As `algebra.log_evidence`, by the form that suits the state and the device."""
     if tuning().prefers_depth:
-        return algebra.log_evidence(system)
+        system, log_jacobian = algebra.given_own_step(system)
+        return algebra.log_evidence(system) + log_jacobian
     if len(system.start) == 1:
-        return algebra.scalar_log_evidence(system)
+        return algebra.scalar_filter(system)[0]
     for _ in range(tuning().most_pairings):
         if 2 * system.shocks <= len(system.start):
             system = _in_pairs(system)
     return _log_evidence(system)
+
+
+def rough_path(system: System) -> Array:
+    """States that fit the data, with the start: `(d, T + 1, N)`. The forms are as above."""
+    if tuning().prefers_depth:
+        transition = algebra.solve(algebra.given_own_step(system)[0]).transition
+    elif len(system.start) == 1:
+        return algebra.scalar_filter(system)[1]
+    else:
+        rows, m = batch_first(system.transition), system.shocks
+        transition = batch_last(times(rows[..., :m], backward(system).gains()[0]) + rows[..., m:])
+    return algebra.states(transition, system.start)
 
 
 def _in_pairs(system: System) -> System:

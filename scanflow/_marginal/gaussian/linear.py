@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanflow._ir.graph import Var, ancestry
+from scanflow._ir.graph import Node, Var, ancestry
 from scanflow._ir.trees import Template, is_explicitly_sharded
 from scanflow._ir.unrolled import unrolled
 from scanflow._marginal.accelerator import current_accelerator
@@ -22,7 +22,7 @@ from scanflow._marginal.gaussian.structure import (
     too_large,
 )
 from scanflow._marginal.planned import Place, PlannedChain
-from scanflow._predication.evaluate import Evaluation
+from scanflow._predication.evaluate import Bind, Evaluation
 from scanflow._sites.layers import with_event_axes
 from scanflow._sites.normal import NormalForm
 from scanflow._tracing.frame import Context
@@ -56,6 +56,22 @@ def without_dead(form: NormalForm) -> NormalForm:
 
 def scaled(form: NormalForm, noise: Array) -> Array:
     return (form.scale * noise[..., None, :]).sum(-1) if form.is_joint else form.scale * noise
+
+
+class _FlatRoots(Evaluation):
+    """A root of zero has no derivative here, where JAX would give it an infinite one.
+
+    Such a root is the scale of a step that takes no time. Its variance is then at its least, so
+    the derivative of a density that reads only the variance is zero.
+    """
+
+    def apply(self, bind: Bind, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
+        if node.name not in ("sqrt", "pow"):
+            return bind(node, inputs)
+        base, *exponent = inputs
+        is_zero = (base == 0) & ((0 < exponent[0]) & (exponent[0] < 1) if exponent else True)
+        (root,) = bind(node, [jnp.where(is_zero, 1, base), *exponent])
+        return [jnp.where(is_zero, 0, root)]
 
 
 class Linear(NamedTuple):
@@ -146,7 +162,7 @@ class NormalChain(PlannedChain):
         known = {var: x.astype(var.dtype) for var, x in zip(variables, arrays, strict=True)}
         template, targets = Template.split(tree, Var)
         return template.fill(
-            Evaluation(self.loop.graph, {**row, **known}, targets, in_loop=True)(targets)
+            _FlatRoots(self.loop.graph, {**row, **known}, targets, in_loop=True)(targets)
         )
 
     def counts(self, forms: Sequence[NormalForm]) -> Mask:

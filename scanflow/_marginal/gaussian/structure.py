@@ -10,7 +10,7 @@ import numpy as np
 from scanflow._ir.dependence import Affinity, Dependence, Sources
 from scanflow._ir.graph import Var
 from scanflow._ir.independence import Independence, Owners, agrees, along, members
-from scanflow._ir.trees import is_float, leaves_of
+from scanflow._ir.trees import is_complex, is_float, leaves_of
 from scanflow._loop import Leaf, Loop
 from scanflow._marginal.planned import Place
 from scanflow._types import Array, PyTree, Shape
@@ -57,7 +57,7 @@ class Obstacles:
             self._blame(self.read_by(site.support), f"the support of '{name}' depends on it")
             self._blame(self.read_by(site.value), f"'{name}' has no data, or is computed from it")
         for leaf in self._state:
-            if not is_float(leaf.old):
+            if not is_float(leaf.old) or is_complex(leaf.old):
                 self._blame(self.read_by(leaf.new), f"it feeds {leaf.path}, which is not a float")
         return self.reasons
 

@@ -16,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from scanflow._compat.jax_internals import CUSTOM_BACKWARD
 from scanflow._ir.analysis import value_inputs
 from scanflow._ir.concrete import constant_value
 from scanflow._ir.graph import Node, Var, ancestry
 from scanflow._ir.traits import Trait
-from scanflow._ir.trees import take
+from scanflow._ir.trees import leaves_of, take
 from scanflow._loop import Loop, Outputs
 from scanflow._marginal.accelerator import Anchor
 from scanflow._marginal.chain import Inputs, LongTable, Packer, Stacks, quoted
@@ -35,6 +36,7 @@ from scanflow._marginal.gaussian.linear import (
     without_dead,
 )
 from scanflow._marginal.gaussian.structure import Members, Obstacles, Split
+from scanflow._sites.gaps import Completion
 from scanflow._sites.record import BARE, Axis, Info, Site
 from scanflow._strategies.plan import plan_loop
 from scanflow._strategies.run import Results, run_loop
@@ -65,6 +67,14 @@ class Whitening(NormalChain):
         reasons = obstacles.for_either_method(self.readers)
         if not self.readers:
             return dict.fromkeys(self.names, "no site in its loop observes it") | reasons
+        for name, place in self.latents.items():
+            if leaves_of(place.site.fn, Completion):
+                reasons.setdefault(name, "it fills in parts of events")
+        laws = [leaf.new for leaf in self.state], [x.term.whole for x in self.readers], self.laws
+        for node in ancestry(leaves_of(laws, Var))[0]:
+            if CUSTOM_BACKWARD in node.primitives and (read := obstacles.read_by(node.inputs)):
+                reason = f"it passes through a `custom_vjp`{node.place}, which has no forward mode"
+                reasons = dict.fromkeys(read, reason) | reasons
         reached = self.loop.reached_by(self.loop.cuts.keys() - self.names)
         for _, site, term in [*self.latents.values(), *self.readers]:
             if term.whole in reached or site.info.enumerated_rank:
@@ -111,11 +121,13 @@ class Whitening(NormalChain):
 
         self._path, last, self._log_precisions = self.written_out(transport)
         forms = [place.form for place in self.latents.values()]
-        origin = self.origin
-        self._counts = self.over_steps(
-            inputs, lambda row: self.counts(self.evaluate(row, origin, forms)), axis=0
-        )
 
+        def masks(row: Row, point: Array) -> tuple[Array, Array]:
+            found = self.evaluate(row, point, forms)
+            return self.counts(found), self.of_latents([form.is_valid for form in found])
+
+        points = jnp.concatenate([self._path.before, self._path.values], 1)
+        self._counts, self._is_valid = self.over_steps(inputs, masks, points, axis=0)
         olds = [leaf.old for leaf in self.state]
         series = [
             *parted(self.members.leaves, self._path.before),
@@ -266,6 +278,7 @@ class Whitening(NormalChain):
     def _terms(self) -> list[Array]:
         # From the shocks themselves: `(value - loc) / scale` would cancel where a scale is tiny.
         terms = -(self._path.shocks**2 + self._log_precisions + np.log(2 * np.pi)) / 2
+        terms = jnp.where(self._is_valid, terms, jnp.nan)
         return parted(self.members.latents, jnp.where(self._counts, terms, 0))
 
     def finish(self, results: Results, stacks: Stacks) -> Stacks:

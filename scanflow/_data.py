@@ -1,0 +1,84 @@
+"""Users' data as arrays that JAX can hold, with NaN at gaps and with nothing lost on the way."""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from scanflow._types import Tensor
+
+
+def as_data(value: Any, what: str) -> Tensor:
+    """`value` as an array. pandas' NA and masked entries become NaN. Errors call it `what`."""
+    if isinstance(value, jax.Array):
+        return value
+    array = as_numpy(value)
+    if array is None:
+        kind = f"{type(value).__name__} of {np.asarray(value).dtype}"
+        raise TypeError(
+            f"{what} must be an array or a number, but is {kind}. Select the numeric columns, "
+            "turn dates and categories into numbers, and convert with `.astype(float)`; or keep "
+            "it outside and refer to it from the function."
+        )
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    if narrow != array.dtype and array.dtype.kind in "iuf":
+        _check_narrowing(array, narrow, what)
+    return array
+
+
+def as_numpy(value: Any) -> np.ndarray | None:
+    """None if it does not hold numbers alone."""
+    array = np.asarray(value)
+    is_gap = np.ma.getmask(value) if isinstance(value, np.ma.MaskedArray) else np.False_
+    if array.dtype == object:  # as a frame of floats and dummies is, or booleans with NA
+        if "pandas" in sys.modules:
+            is_gap = is_gap | sys.modules["pandas"].isna(array)
+        try:
+            return np.where(is_gap, np.nan, array).astype(float)
+        except (TypeError, ValueError):
+            return None
+    if not (array.dtype == bool or jax.dtypes.issubdtype(array.dtype, np.number)):
+        return None
+    return np.where(is_gap, np.nan, array) if is_gap.any() else array
+
+
+def _check_narrowing(wide: np.ndarray, dtype: np.dtype, what: str) -> None:
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(dtype)
+    lost = np.isinf(narrow) & ~np.isinf(wide) if dtype.kind == "f" else narrow != wide
+    if lost.any():
+        fault = f"cannot hold its value {wide[lost][0]}"
+    elif dtype.kind == "f" and any(_blurs_steps(wide, narrow, i) for i in range(wide.ndim)):
+        fault = "loses the differences between its neighbouring values"
+    else:
+        return
+    raise ValueError(
+        f"{what} is {wide.dtype}, and JAX would narrow it to {dtype}, which {fault}. Subtract an "
+        "origin or change the unit first, as for days since the first date; or call "
+        f"numpyro.enable_x64(). If the loss does not matter, pass `.astype('{dtype}')`."
+    )
+
+
+def _blurs_steps(wide: np.ndarray, narrow: np.ndarray, axis: int) -> bool:
+    """Whether rounding spoils the steps of a series along `axis` that lies far from zero.
+
+    A series whose range is as large as its values is never refused: no origin would help it, and
+    its tiny steps, such as those of a curve that levels off, are not what it is about.
+    """
+    size = np.where(np.isfinite(wide), np.abs(wide), 0)
+    largest = size.max(axis, keepdims=True, initial=0)
+    is_large = size > largest / 2  # which leaves padding out
+    is_far = (size >= 0.75 * largest).all(axis, where=is_large)
+    if not is_far.any():
+        return False
+    wide = np.where(is_large, wide, np.nan)
+    steps = np.diff(wide, axis=axis)
+    errors = np.abs(np.diff(narrow - wide, axis=axis))
+    moves = np.abs(steps) > 16 * np.finfo(wide.dtype).eps * largest
+    # Noisy readings may round together now and then, but not at most steps.
+    is_blurred = 2 * (moves & (errors > np.abs(steps) / 10)).sum(axis) > moves.sum(axis)
+    # A clock is read by its steps, so none may be off by whole ticks and by more than 1%.
+    is_sorted = (steps > 0).any(axis) != (steps < 0).any(axis)
+    is_off = ((errors >= 1) & (errors > np.abs(steps) / 100)).any(axis)
+    return bool((is_far & (is_blurred | (is_sorted & is_off))).any())
