@@ -28,7 +28,6 @@ from scanflow._marginal.gaussian.linear import (
     without_dead,
 )
 from scanflow._marginal.gaussian.order import turns
-from scanflow._marginal.gaussian.recentring import with_constants
 from scanflow._marginal.gaussian.structure import Obstacles, Split
 from scanflow._marginal.planned import Place
 from scanflow._marginal.terms import (
@@ -40,7 +39,6 @@ from scanflow._marginal.terms import (
     VALUE,
     VARIANCE,
 )
-from scanflow._predication.evaluate import run_if
 from scanflow._predication.guards import PathCondition
 from scanflow._sites.gaps import Marginal, observed_factor
 from scanflow._sites.normal import NormalForm
@@ -105,41 +103,34 @@ class GaussianChain(NormalChain):
 
     def _steps(self, inputs: Inputs) -> _Steps:
         members, origin = self.members, self.origin
+        forms = [x.form for x in self.latents.values()], [x.form for x in self.readers]
 
         def at_step(row: Row) -> tuple[Array, ...]:
             step = self.linearise(row, origin, [place.form.loc for place in self.readers])
-            wanted = [x.form for x in self.latents.values()], [x.form for x in self.readers]
-            latents, readers = self.evaluate(row, origin, wanted)
-            values = self.evaluate(row, origin, [place.site.value for place in self.readers])
+            values = [place.site.value for place in self.readers]
+            (latents, readers), values = self.evaluate(row, origin, (forms, values))
             data = [jnp.where(x.counts, y, 0) for x, y in zip(readers, values, strict=True)]
-            is_valid = self.of_latents([x.is_valid for x in latents]).all(0, keepdims=True)
-            signals = step.signals if self.readers else 0 * step.signals
-            data_table = joined(members.readers, data, members.number).astype(float)
-            return step.transition, step.inputs[self.state_size :], signals, data_table, is_valid
+            noise = [without_dead(form).spread for form in readers]
+            return (
+                step.transition,
+                step.inputs[self.state_size :],
+                step.signals if readers else 0 * step.signals,
+                joined(members.readers, data, members.number).astype(float),
+                joined(members.readers, noise, members.number) + (not readers),
+                self.of_latents([form.is_valid for form in latents]).all(0, keepdims=True),
+            )
 
-        transition, values, signals, data, is_valid = self.over_steps(inputs, at_step)
-        residuals, constants = self._with_unit_noise(inputs, algebra.shifted(signals, -data))
-        plain = System(transition, residuals, self.start(inputs))
-
-        rough, *rows = lax.stop_gradient((plain, transition, signals, data))
-        path, moves, misses = run_if(
-            recentring.is_high(rough),
-            lambda: recentring.around(
-                self.written_out(lambda: information.rough_path(rough)), *rows
-            ),
-            lambda: recentring.around_zero(*rows),
+        transition, values, signals, data, noise, is_valid = self.over_steps(inputs, at_step)
+        start = self.start(inputs)
+        path, transition, misses = recentring.deviations(transition, signals, data, noise, start)
+        residuals, constants = self._with_unit_noise(inputs, misses)
+        return _Steps(
+            System(transition, residuals, start - path[:, 0]),
+            path,
+            recentring.on_path(values, path),
+            recentring.on_path(signals, path),
+            jnp.where(is_valid, constants, jnp.nan),
         )
-        moves = recentring.of_deviations(transition, path, moves)
-        misses = recentring.of_deviations(signals, path, misses, data)
-        system = System(
-            with_constants(transition, moves),
-            with_constants(residuals, self._with_unit_noise(inputs, misses[:, None])[0][:, 0]),
-            plain.start - path[:, 0],
-        )
-        values, signals = (
-            with_constants(x, recentring.at_path(x, path)) for x in (values, signals)
-        )
-        return _Steps(system, path, values, signals, jnp.where(is_valid, constants, jnp.nan))
 
     def _with_unit_noise(self, inputs: Inputs, rows: Array) -> tuple[Array, Array]:
         """Rows for the readers' coordinates, scaled by their noise, and its log density at 0."""

@@ -7,62 +7,77 @@ small as the noise. They are differences of large numbers, so they are computed 
 working precision, by splitting each number into parts whose products and sums are exact.
 """
 
-from typing import NamedTuple
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from scanflow._marginal.gaussian import algebra
+from scanflow._marginal.gaussian import algebra, information
 from scanflow._marginal.gaussian.algebra import System
+from scanflow._predication.evaluate import run_if
 from scanflow._predication.gates import reuse
-from scanflow._tuning import tuning
-from scanflow._types import Array, Mask
+from scanflow._tuning import Tuning, tuning
+from scanflow._types import Array
 
 
-class Centre(NamedTuple):
-    """A path, and the constants of the deviations from it. None of them has derivatives."""
+def deviations(
+    transition: Array, signals: Array, data: Array, noise: Array, start: Array
+) -> tuple[Array, Array, Array]:
+    """A path `(d, T + 1, N)`, and the transition and `signals - data` of the deviations from it.
 
-    path: Array  # (d, T + 1, N)
-    moves: Array  # (d, T, N)
-    misses: Array  # (p, T, N), before they are scaled to unit noise
-
-
-def is_high(system: System) -> Mask:
-    """Whether rounding the levels would move a residual by more than a trace of its noise."""
-    state = system.residuals[:, system.shocks : -1] * system.start[:, None]
-    limit = tuning().largest_rounding / jnp.finfo(state.dtype).eps
-    return (jnp.abs(system.residuals[:, -1]) > limit).any() | (jnp.abs(state) > limit).any()
-
-
-def around(path: Array, transition: Array, signals: Array, data: Array) -> Centre:
-    path = jnp.where(jnp.isfinite(path), path, 0)
-    before = path[:, :-1]
-    return Centre(path, _exactly(transition, before, path[:, 1:]), _exactly(signals, before, data))
-
-
-def around_zero(transition: Array, signals: Array, data: Array) -> Centre:
-    size, _, length, members = transition.shape
-    path = jnp.zeros((size, length + 1, members), transition.dtype)
-    return Centre(path, transition[:, -1], signals[:, -1] - data)
+    The path is zero unless the level is high against `noise`, the spread of each reading.
+    """
+    *fixed, noise, start = lax.stop_gradient((transition, signals, data, noise, start))
+    of_state = jnp.abs(_slopes(fixed[1], start) * start[:, None]).sum(1)
+    rounding = (jnp.abs(fixed[1][:, -1] - fixed[2]) + of_state) * jnp.finfo(start.dtype).eps
+    path, moves, misses = run_if(
+        (rounding > tuning().largest_rounding * noise).any(),
+        lambda: _near_the_data(*fixed, noise, start, tuning()),
+        lambda: _at_zero(*fixed),
+    )
+    moves = reuse(moves, _at(transition, path))
+    misses = reuse(misses, _at(signals, path) - data)
+    return path, _with_constants(transition, moves), _with_constants(signals, misses)
 
 
-def at_path(rows: Array, path: Array) -> Array:
-    """Affine rows at each step's state on the path, with no shocks."""
+def on_path(rows: Array, path: Array) -> Array:
+    """Affine rows over the shocks and the state, as rows over the shocks and the deviations."""
+    return _with_constants(rows, _at(rows, path))
+
+
+def _slopes(rows: Array, state: Array) -> Array:
+    return rows[:, -len(state) - 1 : -1]
+
+
+def _at(rows: Array, path: Array) -> Array:
     return algebra.applied(rows[:, -len(path) - 1 :], path[:, :-1])
 
 
-def with_constants(rows: Array, constants: Array) -> Array:
+def _with_constants(rows: Array, constants: Array) -> Array:
     return jnp.concatenate([rows[:, :-1], constants[:, None]], 1)
 
 
-def of_deviations(rows: Array, path: Array, exact: Array, target: Array | float = 0.0) -> Array:
-    """The `Centre`'s constants for `rows` less `target`, with their derivatives."""
-    return reuse(exact, at_path(rows, path) - target)
+def _at_zero(transition: Array, signals: Array, data: Array) -> tuple[Array, Array, Array]:
+    size, _, length, members = transition.shape
+    path = jnp.zeros((size, length + 1, members), transition.dtype)
+    return path, transition[:, -1], signals[:, -1] - data
+
+
+@partial(jax.jit, static_argnums=5)  # a model is traced several times, and this only once
+def _near_the_data(
+    transition: Array, signals: Array, data: Array, noise: Array, start: Array, _: Tuning
+) -> tuple[Array, Array, Array]:
+    residuals = algebra.shifted(signals, -data) / noise[:, None]
+    path = information.rough_path(System(transition, residuals, start))
+    path = jnp.where(jnp.isfinite(path), path, 0)
+    before, after = path[:, :-1], path[:, 1:]
+    return path, _exactly(transition, before, after), _exactly(signals, before, data)
 
 
 def _exactly(rows: Array, state: Array, target: Array) -> Array:
     """`rows` at `state`, less `target`, with an error that is relative to the result."""
-    slopes, kind = rows[:, -len(state) - 1 : -1], jnp.finfo(rows.dtype)
+    slopes, kind = _slopes(rows, state), jnp.finfo(rows.dtype)
     # A product of two numbers with half the digits is exact.
     slope_head, state_head = (
         lax.reduce_precision(x, kind.nexp, (kind.nmant - 1) // 2) for x in (slopes, state)
