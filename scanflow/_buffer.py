@@ -4,22 +4,32 @@ import operator
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from threading import Event
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from numpyro import handlers
 
 from scanflow._compat import jax_internals
+from scanflow._compat.numpyro_internals import Handler
 from scanflow._ir.flat import flatten
 from scanflow._ir.trees import fits, type_name, zero_unless, zeros_of
+from scanflow._sites.record import Flag
+from scanflow._tracing.flags import Flags, raise_flag
+from scanflow._tracing.frame import current_mode, real_handlers
 from scanflow._tracing.masks import as_predicate
 from scanflow._tracing.writes import Writes, write_rows
 from scanflow._types import Array, Mask, PyTree
 
 MOST_ELEMENTS = 2**30
 BUFFER_HINT = "For a list that grows or shrinks, use sf.Buffer."
+
+# For the outermost handler of each run: whether the model has asked if a buffer overflowed.
+_asked: WeakKeyDictionary[Handler, Event] = WeakKeyDictionary()
 
 
 @jax.tree_util.register_dataclass
@@ -100,6 +110,12 @@ class Buffer:
     @property
     def overflowed(self) -> jax.Array:
         """Whether an append has ever found the buffer full."""
+        for handler in real_handlers()[:1]:
+            _asked.setdefault(handler, Event()).set()
+        return self._has_overflowed
+
+    @property
+    def _has_overflowed(self) -> jax.Array:
         return self._overflowed_before | (self._appended > self.capacity)
 
     def append(self, item: PyTree, when: ArrayLike = True) -> "Buffer":
@@ -112,6 +128,14 @@ class Buffer:
             write_rows(x, Writes(self._appended, row, when))
             for x, row in zip(slots.leaves, rows, strict=True)
         ]
+        if _is_in_inference():
+            asked = _asked.setdefault(real_handlers()[0], Event())
+            message = (
+                f"an sf.Buffer overflowed its capacity of {self.capacity}, and dropped items. Give "
+                "it a larger one, or have the model read `overflowed`."
+            )
+            flag = Flag(message, is_heeded=asked.is_set)
+            raise_flag(flag, when & (self._appended >= self.capacity))
         grown = replace(self, data=slots._replace(leaves=data).tree())
         return grown._with(appended=self._appended + when.astype("int32"))
 
@@ -119,7 +143,7 @@ class Buffer:
         """The buffer without its items, if `when` holds. `overflowed` is kept."""
         when = self._as_flag(when, "clear")
         data, appended = jax.tree.map(lambda x: zero_unless(~when, x), (self.data, self._appended))
-        return Buffer(data, appended, self.overflowed)
+        return Buffer(data, appended, self._has_overflowed)
 
     def to_list(self) -> list[Any]:
         """The items as a Python list, outside `jit`. It warns if some were dropped."""
@@ -166,6 +190,17 @@ class Buffer:
         return [jnp.broadcast_to(row.astype(slot.dtype), slot.shape[1:]) for row, slot in pairs]
 
 
+def _is_in_inference() -> bool:
+    """Whether MCMC, SVI, `Predictive` or `Posterior` runs the model, and will hide its buffers."""
+    stack = real_handlers()
+    if any(
+        isinstance(h, (handlers.replay, Flags)) or getattr(h, "mask", 1) is False for h in stack
+    ):
+        return True
+    mode = current_mode()
+    return mode.constraining_trace is not None or mode.callers.first_trace is not None
+
+
 def _is_buffer(node: Any) -> bool:
     return isinstance(node, Buffer)
 
@@ -186,7 +221,7 @@ def _grown_like(tree: Any, other: object) -> Any:
                 [x, jnp.zeros((*x.shape[:axis], missing, *x.shape[axis + 1 :]), x.dtype)], axis
             )
 
-        return Buffer(jax.tree.map(pad, data), buffer.length, buffer.overflowed)
+        return Buffer(jax.tree.map(pad, data), buffer.length, buffer._has_overflowed)
 
     return jax.tree.map(grow, tree, other, is_leaf=_is_buffer)
 

@@ -4,8 +4,10 @@ import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from scanflow._compat.jax_internals import is_tracer
 from scanflow._types import Tensor
 
 
@@ -13,6 +15,8 @@ def as_data(value: Any, what: str) -> Tensor:
     """`value` as an array. pandas' NA and masked entries become NaN. Errors call it `what`."""
     if isinstance(value, jax.Array):
         return value
+    if isinstance(value, (list, tuple)) and any(map(is_tracer, jax.tree.leaves(value))):
+        return jnp.asarray(value)
     array = as_numpy(value)
     if array is None:
         kind = f"{type(value).__name__} of {np.asarray(value).dtype}"

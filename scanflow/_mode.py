@@ -9,7 +9,7 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from scanflow._compat import numpyro_internals
-from scanflow._compat.numpyro_internals import Callers, Handler, Message
+from scanflow._compat.numpyro_internals import Callers, Handler, InitStrategy, Message
 from scanflow._types import Array, Key
 
 H = TypeVar("H")
@@ -35,6 +35,10 @@ class Decoder(Messenger):
         self.keys_drawn = itertools.count()
 
 
+class Marking(Messenger):
+    """Under this handler, primitives mark what decides their exits and branches."""
+
+
 @dataclass(frozen=True)
 class InferenceMode:
     callers: Callers
@@ -44,6 +48,9 @@ class InferenceMode:
     constraining_trace: handlers.trace | None
     is_guide: bool
     is_seeded: bool
+    is_potential: bool
+    is_marked: bool
+    init_strategy: InitStrategy | None
 
     @classmethod
     def of(cls, stack: Sequence[Handler]) -> "InferenceMode":
@@ -57,6 +64,9 @@ class InferenceMode:
             numpyro_internals.constraining_trace(stack),
             numpyro_internals.is_tracing_guide(stack),
             innermost(handlers.seed, stack) is not None,
+            any(map(numpyro_internals.is_potential, stack)),
+            innermost(Marking, stack) is not None,
+            next(filter(None, map(numpyro_internals.init_strategy_of, stack)), None),
         )
 
     @property
@@ -70,6 +80,11 @@ class InferenceMode:
         callers = self.callers
         wants_more = callers.reads_elbo_term or callers.is_enum_elbo or callers.wants_terms
         return not (wants_more or self.decoder or callers.request)
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether this is the first, eager run of MCMC or SVI."""
+        return self.callers.first_trace is not None or self.callers.svi is not None
 
     @property
     def question(self) -> Question | None:

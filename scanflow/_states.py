@@ -14,7 +14,7 @@ from scanflow._control.decoding import Model, ask, find_layout, find_paths
 from scanflow._ir.trees import map_leaves
 from scanflow._marginal.terms import MEAN, PROBABILITY, VARIANCE
 from scanflow._mode import Question
-from scanflow._tracing.frame import FRAMES
+from scanflow._tracing.frame import FRAMES, real_handlers
 from scanflow._tracing.proxies import planned_shape
 from scanflow._types import Array, Key
 
@@ -89,6 +89,13 @@ def given_one_draw(model: Callable, params: Params, args: tuple, kwargs: dict) -
             f"got {type(model).__name__} and {type(params).__name__}. With none, pass {{}}."
         )
 
+    stack = real_handlers()
+    is_in_model = any(handler.fn is not None for handler in stack)
+    if not is_in_model and any(isinstance(h, (handlers.do, handlers.condition)) for h in stack):
+        raise ValueError(
+            "scanflow decodes a model by itself, so a `do` or `condition` around this call would "
+            "have no effect. Apply it to the model."
+        )
     # A step cannot index a NumPy array by its state.
     values = map_leaves(jnp.asarray, dict(params), np.ndarray)
 

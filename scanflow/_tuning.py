@@ -1,7 +1,7 @@
 """Every threshold at which scanflow changes how it computes something. None changes a result."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
@@ -77,6 +77,11 @@ _current = ContextVar("tuning", default=Tuning())  # noqa: B039  (it is frozen)
 
 def tuning() -> Tuning:
     return _current.get()
+
+
+def with_data_as_given() -> AbstractContextManager[None]:
+    """Nothing is computed from the data while tracing, so a graph shows all that reads them."""
+    return tuned(largest_constant=0, worth_packing=2**62)
 
 
 @contextmanager

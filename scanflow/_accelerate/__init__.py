@@ -1,6 +1,7 @@
 """`accelerate`: choosing, for each latent in a loop, the coordinates that NUTS finds easiest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import get_args
@@ -9,16 +10,16 @@ import numpy as np
 
 from scanflow import _marginal
 from scanflow._accelerate import anchor
-from scanflow._accelerate.model import Accelerated, absent, study_plan
-from scanflow._accelerate.study import Study
+from scanflow._accelerate.model import Accelerated, Trial, absent, study_plan, with_valueless
 from scanflow._compat import jax_internals
 from scanflow._control.errors import user_facing
 from scanflow._ir.trees import leaves_of
-from scanflow._marginal.accelerator import Acceleration, Accelerator, Anchor
+from scanflow._marginal.accelerator import Acceleration, Anchor
 from scanflow._marginal.gaussian import DEPENDS_ON_SUM
 from scanflow._marginal.gaussian.whitening import SEARCH
 from scanflow._marginal.planned import PlannedChain
 from scanflow._mode import Method
+from scanflow._tracing.study import Study
 
 METHODS: tuple[Method, ...] = get_args(Method)
 
@@ -66,6 +67,19 @@ def _kinds(method: Method) -> list[type[PlannedChain]]:
 
 def _kind_for(method: Method, family: str) -> type[PlannedChain] | None:
     return next((x for x in _kinds(method) if x.families.issuperset(family.split(" or "))), None)
+
+
+class _NoDerivatives(Exception):
+    """Whitening takes a step's derivatives in both modes, and up to the third. NUTS needs one."""
+
+
+@contextmanager
+def _differentiating() -> Iterator[None]:
+    """The model has run as written, so these errors are JAX's ways to say that it has no rule."""
+    try:
+        yield
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise _NoDerivatives(str(error).partition("\n")[0]) from error
 
 
 class _Planner:
@@ -154,21 +168,22 @@ class _Planner:
             live={name: self._live[name] for name in moved},
         )
 
-    def _try(self, plan: Acceleration, method: Method) -> tuple[Study, Accelerator]:
+    def _try(self, plan: Acceleration, method: Method) -> Trial:
         """Trace the model under a plan, and note what its loops refuse."""
-        study, accelerator = study_plan(self._model, plan, 1.0 if method == "whiten" else None)
-        for name, reason in accelerator.refusals.items():
+        with _differentiating() if method == "whiten" else nullcontext():
+            trial = study_plan(self._model, plan, 1.0 if method == "whiten" else None)
+        for name, reason in trial.refusals.items():
             self._refuse(name, method, reason)
-        return study, accelerator
+        return trial
 
     def marginalize(self) -> None:
         names = self._candidates("marginalize")
         # Each pass but the last rules out some sites, since one that is given changes the others.
         while names:
             plan = self._with(names, "marginalize")
-            study, accelerator = self._try(plan, "marginalize")
-            readers = study.densities_read()
-            chains = {n: x for n, x in accelerator.chains.items() if n not in accelerator.refusals}
+            trial = self._try(plan, "marginalize")
+            readers = trial.study.densities_read()
+            chains = {n: x for n, x in trial.chains.items() if n not in trial.refusals}
             last_shapes = {}
             for first, (members, shape) in chains.items():
                 if reader := next(
@@ -186,26 +201,34 @@ class _Planner:
             if all(set(members) <= set(kept) for members, _ in chains.values()):
                 lost = {absent(n, False) for n in chains}
                 lost |= {absent(n, True) for n in chains if n not in last_shapes}
-                valueless = study.deterministics_reading(lost)
-                self.plan = replace(
-                    self._with(kept, "marginalize"), last_shapes=last_shapes, valueless=valueless
-                )
+                plan = replace(self._with(kept, "marginalize"), last_shapes=last_shapes)
+                self.plan = with_valueless(plan, trial.study, lost)
                 return
             names = kept
 
     def whiten(self) -> None:
         names = self._candidates("whiten")
-        if names:
-            study, accelerator = self._try(self._with(names, "whiten"), "whiten")
-            if kept := [name for name in names if name not in accelerator.refusals]:
-                if kept != names:
-                    study, accelerator = self._try(self._with(kept, "whiten"), "whiten")
-                self._anchor(kept, study, accelerator)
+        try:
+            self._whiten(names)
+        except _NoDerivatives as error:
+            for name in names:
+                if "whiten" not in self._reasons[name]:
+                    self._refuse(name, "whiten", f"it needs derivatives that JAX lacks ({error})")
 
-    def _anchor(self, names: list[str], study: Study, accelerator: Accelerator) -> None:
-        chains = {first: own for first, (own, _) in accelerator.chains.items() if first in names}
-        shapes = {first: study.value_of(first + SEARCH).path for first in chains}
-        found = anchor.find_anchors(self._model, self._with(names, "whiten"), study.latents, shapes)
+    def _whiten(self, names: list[str]) -> None:
+        if names:
+            trial = self._try(self._with(names, "whiten"), "whiten")
+            if kept := [name for name in names if name not in trial.refusals]:
+                if kept != names:
+                    trial = self._try(self._with(kept, "whiten"), "whiten")
+                self._anchor(kept, trial)
+
+    def _anchor(self, names: list[str], trial: Trial) -> None:
+        chains = {first: own for first, (own, _) in trial.chains.items() if first in names}
+        shapes = {first: trial.study.value_of(first + SEARCH).path for first in chains}
+        with _differentiating():
+            plan = self._with(names, "whiten")
+            found = anchor.find_anchors(self._model, plan, trial.study.latents, shapes)
         anchors: dict[str, Anchor] = {}
         for first, members in chains.items():
             is_demanded = any(self._study.latents[name].request for name in members)

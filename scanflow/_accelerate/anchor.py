@@ -17,13 +17,13 @@ from numpyro.infer.util import potential_energy
 from scipy import optimize
 
 from scanflow._accelerate import model as accelerated
-from scanflow._accelerate.study import Latent
 from scanflow._compat.jax_internals import QUICK_TO_COMPILE
 from scanflow._compat.numpyro_internals import Message
 from scanflow._marginal.accelerator import Acceleration, Accelerator, Anchor
 from scanflow._marginal.gaussian.whitening import SEARCH, Progress
 from scanflow._sites.record import full_shape
 from scanflow._tracing.frame import isolated
+from scanflow._tracing.study import Latent
 from scanflow._types import Array
 
 _STARTS, _ROUNDS, _NEWTON_STEPS, _HALVINGS, _CLIMBING_STEPS = 5, 25, 50, 30, 20

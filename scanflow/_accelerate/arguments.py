@@ -1,70 +1,105 @@
-"""Whether an accelerated model is called on the arguments that it was made for."""
+"""Whether a model is called on the same arguments as before, whatever containers hold them."""
 
 import inspect
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from scanflow._compat import jax_internals
+from scanflow._data import as_numpy
 from scanflow._ir.trees import is_key
-from scanflow._types import Shape
 
 Arguments = tuple[tuple, dict]
-Data = list[tuple[Shape, int | None]]
+# For each parameter: the shape and checksum of each array in it, and its texts.
+Data = dict[str, list[tuple]]
 
-
-def identities(arguments: Arguments) -> list[object]:
-    """What can steer a model's Python code. Of a tracer, only its type can."""
-    paths = jax.tree.leaves_with_path(arguments, is_leaf=lambda x: x is None)
-    return [
-        part
-        for path, x in paths
-        for part in (
-            path,
-            str(jax.typeof(x)) if jax_internals.is_tracer(x) else x,
-            _checksum(x) if isinstance(x, np.ndarray) else None,  # it may be changed in place
-        )
-    ]
+_DEEPEST = 3  # objects within objects
 
 
 def data_in(model: Callable, arguments: Arguments) -> Data:
-    """The shape and the checksum of each array and number, whatever holds it."""
-    bound = inspect.signature(model).bind(*arguments[0], **arguments[1])
-    bound.apply_defaults()
-    leaves = jax.tree.leaves(bound.arguments)
-    return [
-        (np.shape(x), _checksum(x))
-        for x in leaves
-        if isinstance(x, (int, float)) or hasattr(x, "__array__")
-    ]
+    args, kwargs = arguments
+    while isinstance(model, partial):
+        args, kwargs = (*model.args, *args), model.keywords | kwargs
+        model = model.func
+    try:
+        bound = inspect.signature(model).bind(*args, **kwargs)
+        bound.apply_defaults()
+        named = dict(bound.arguments)
+    except TypeError:  # a wrapper that takes other arguments than it says
+        named = {str(i): x for i, x in enumerate(args)} | kwargs
+    return {
+        name: [part for part in _contents(value) if isinstance(part, tuple)]
+        for name, value in named.items()
+    }
 
 
-def _checksum(array: ArrayLike) -> int | None:
-    """None if it cannot be read here. It is the same in any precision."""
-    if isinstance(array, jax.Array) and (
-        jax_internals.is_tracer(array) or not array.is_fully_addressable or is_key(array)
-    ):
+def first_difference(new: Data, old: Data) -> str | None:
+    """The parameter whose data differ. Under other names, one model's may be part of another's."""
+    if new.keys() == old.keys():
+        return next((name for name in new if not _agree(new[name], old[name])), None)
+    ours, theirs = (Counter(x for own in data.values() for x in own if x[0]) for data in (new, old))
+    if ours <= theirs or theirs <= ours:
         return None
-    values = np.asarray(array)
-    if values.dtype.kind not in "biuf":
-        return 0
-    with np.errstate(over="ignore"):
-        return zlib.crc32(values.astype("float32").tobytes())
+    return next(name for name, own in new.items() if any(x in ours - theirs for x in own))
+
+
+def _agree(new: list[tuple], old: list[tuple]) -> bool:
+    """By their shapes alone, where one cannot be read."""
+    pairs = zip(new, old, strict=False)
+    return len(new) == len(old) and all(
+        a == b or (a[0] == b[0] and None in (a[1], b[1])) for a, b in pairs
+    )
+
+
+def state_of(model: Callable, arguments: Arguments) -> list[object]:
+    """What can steer a model's Python code: its arguments, and the variables that it reads."""
+    model = inspect.unwrap(model)
+    if isinstance(model, partial):
+        return state_of(model.func, ((model.args, arguments), model.keywords))
+    variables: object = getattr(model, "__self__", None) or getattr(model, "__dict__", None)
+    if inspect.isfunction(model):
+        found = inspect.getclosurevars(model)
+        variables = dict(found.nonlocals), dict(found.globals)
+    return [jax.tree.structure(arguments), *_contents((arguments, variables))]
 
 
 def are_same(new: list[object], old: list[object] | None) -> bool:
     def is_same(x: object, y: object) -> bool:
-        return x is y or (isinstance(x, (tuple, str, int, float)) and type(x) is type(y) and x == y)
+        return x is y or (isinstance(x, (tuple, jax.tree_util.PyTreeDef)) and x == y)
 
     return old is not None and len(new) == len(old) and all(map(is_same, new, old))
 
 
-def differ(new: Data, old: Data) -> bool:
-    """By their shapes alone, if some cannot be read."""
-    if any(checksum is None for _, checksum in [*new, *old]):
-        return sorted(shape for shape, _ in new) != sorted(shape for shape, _ in old)
-    return Counter(new) != Counter(old)
+def _contents(tree: Any, depth: int = 0) -> Iterator[object]:
+    """A tuple for each array, number and text, and any other object as it is."""
+    for leaf in jax.tree.leaves(tree, lambda x: isinstance(x, dict)):
+        if isinstance(leaf, dict):  # whose keys JAX could not always sort
+            yield from _contents([leaf[key] for key in sorted(leaf, key=repr)], depth)
+        elif isinstance(leaf, jax.Array) and not _is_readable(leaf):
+            yield leaf.shape, None
+        elif isinstance(leaf, (int, float, str)) or hasattr(type(leaf), "__array__"):
+            yield np.shape(leaf), _checksum(leaf)
+        elif callable(leaf) or inspect.ismodule(leaf) or depth == _DEEPEST:
+            yield leaf
+        else:
+            yield leaf
+            slots = [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
+            yield from _contents((getattr(leaf, "__dict__", None), slots), depth + 1)
+
+
+def _is_readable(array: jax.Array) -> bool:
+    return not (jax_internals.is_tracer(array) or is_key(array)) and array.is_fully_addressable
+
+
+def _checksum(data: object) -> int:
+    """It is the same in any precision."""
+    numbers = as_numpy(data)
+    if numbers is None or numbers.dtype.kind == "c":
+        return zlib.crc32(repr(np.asarray(data).tolist()).encode())
+    with np.errstate(over="ignore"):
+        return zlib.crc32(numbers.astype("float32").tobytes())

@@ -1,9 +1,9 @@
 """The accelerated model: the user's, with coordinates in the place of some of its sites."""
 
-import copy
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,33 @@ import numpy as np
 import numpyro
 from numpyro import distributions as dist
 from numpyro import handlers
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import Distribution, biject_to, constraints
 
-from scanflow._accelerate.arguments import Arguments, are_same, data_in, differ, identities
-from scanflow._accelerate.study import Marker, Study
-from scanflow._compat import jax_internals, numpyro_internals
+from scanflow._accelerate.arguments import (
+    Arguments,
+    Data,
+    are_same,
+    data_in,
+    first_difference,
+    state_of,
+)
+from scanflow._compat import jax_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._ir.compiled import compiled
-from scanflow._ir.trees import extend_to
-from scanflow._marginal.accelerator import Acceleration, Accelerator, AsWritten, Sparse
+from scanflow._ir.trees import Template, extend_to
+from scanflow._marginal.accelerator import (
+    Acceleration,
+    Accelerator,
+    AsWritten,
+    Sparse,
+    WithoutCoordinates,
+)
+from scanflow._marginal.chain import quoted
 from scanflow._mode import Decoder, innermost
+from scanflow._sites.layers import is_masked_off
 from scanflow._sites.publish import details_of
-from scanflow._tracing.frame import real_handlers
+from scanflow._tracing.frame import current_mode, no_value, real_handlers
+from scanflow._tracing.study import Marker, Study
 from scanflow._types import Array, Key, Shape
 
 SUFFIXES = {"whiten": "_white", "pack": "_packed"}
@@ -88,27 +103,68 @@ def run(
     plan: Acceleration,
     prepare: Callable[[Accelerator], None] = lambda _: None,
 ) -> object:
-    laws, given, sparse = {}, {}, {}
+    start = current_mode().init_strategy
+    laws, messages, given, sparse = {}, {}, {}, {}
     for name, method in plan.methods.items():
         if method in SUFFIXES:
             laws[name] = Coordinates(coordinates_shape(plan, name))
-            value = numpyro.sample(name + SUFFIXES[method], laws[name])
-            if value is not laws[name].drawn:
+            messages[name] = _sample(name + SUFFIXES[method], laws[name])
+            if (value := messages[name]["value"]) is not laws[name].drawn:
                 given[name] = _laid_out(plan, name, jnp.asarray(value))
                 sparse[id(given[name])] = Sparse(jnp.asarray(value), _places(plan, name))
-    last = {
-        name: numpyro.sample(name + LAST, dist.Normal().expand(shape).to_event())
-        for name, shape in plan.last_shapes.items()
-    }
+
+    last: dict[str, Array] = {}
     accelerator = Accelerator(plan, given, last)
     accelerator.sparse = sparse
+    for name, shape in plan.last_shapes.items():
+        last[name], is_given = _last_state(name, shape)
+        accelerator.informed.update([name] * is_given)
+    unset = [name for name in given if start and messages[name]["name"] not in start.values]
+    if start is not None and not start.is_uniform:
+        accelerator.starting = {name for name in unset if plan.methods[name] == "pack"}
     prepare(accelerator)
     with accelerator, _Coordinated() as sites:
         result = model()
+
     for name, site in sites.items():
         if name in given:
             laws[name].density = _density(plan, name, site)
+        if name in accelerator.starting:
+            _start_at(site, plan.live[name], messages[name]["name"])
+        elif start is not None and name in unset and site["name"] in start.values:
+            raise ValueError(
+                f"site '{site['name']}' is whitened, so inference starts from its coordinates "
+                f"'{messages[name]['name']}', which are 0 near the posterior's mode. Give those to "
+                "init_to_value, or leave the site out."
+            )
     return result
+
+
+def _sample(name: str, law: Coordinates) -> Message:
+    """The site as the handlers leave it, which may be under another name."""
+    with handlers.trace() as trace:
+        value = numpyro.sample(name, law)
+    return {**next(reversed(trace.values())), "value": value}
+
+
+def _last_state(name: str, shape: Shape) -> tuple[Array, bool]:
+    """The coordinates of a chain's last state, and whether they were given rather than drawn."""
+    site = _sample(name + LAST, law := Coordinates(shape))
+    is_given = site["value"] is not law.drawn
+    if is_given and is_masked_off(site["fn"]):
+        raise ValueError(
+            f"site '{name}{LAST}' holds the last state of '{name}' relative to the data, which "
+            "Predictive and `mask` hide. To forecast or replicate, use sf.Posterior."
+        )
+    return site["value"], is_given
+
+
+def _start_at(site: Message, live: np.ndarray, name: str) -> None:
+    """Give the coordinates `name`, in the traces that hold them, the value of their packed site."""
+    entries = biject_to(details_of(site).support).inv(site["value"])
+    for handler in real_handlers():
+        if isinstance(handler, handlers.trace) and name in handler.trace:
+            handler.trace[name]["value"] = entries if live.all() else entries[live]
 
 
 def absent(chain: str, is_last: bool) -> str:
@@ -116,20 +172,29 @@ def absent(chain: str, is_last: bool) -> str:
     return f"the {'final carry' if is_last else 'outputs'} of the loop of '{chain}'"
 
 
+class Trial(NamedTuple):
+    """A run under a plan, and what its loops have told the `Accelerator`."""
+
+    study: Study
+    refusals: dict[str, str]
+    chains: dict[str, tuple[list[str], Shape]]
+
+
 def study_plan(
     model: Callable[[], object], plan: Acceleration, damping: float | None = None
-) -> tuple[Study, Accelerator]:
+) -> Trial:
     """Trace the model under a plan, with each `absent` result marked."""
-    found: list[Accelerator] = []
+    refusals: dict[str, str] = {}
+    chains: dict[str, tuple[list[str], Shape]] = {}
 
-    def marked(marker: Marker) -> None:
+    def marked(marker: Marker) -> object:
         def prepare(accelerator: Accelerator) -> None:
             accelerator.marker, accelerator.damping = lambda *what: marker(absent(*what)), damping
-            found.append(accelerator)
+            accelerator.refusals, accelerator.chains = refusals, chains
 
-        run(model, plan, prepare)
+        return run(model, plan, prepare)
 
-    return Study(marked), found[0]
+    return Trial(Study(marked), refusals, chains)
 
 
 class _Coordinated(handlers.trace):
@@ -155,6 +220,12 @@ def _density(plan: Acceleration, name: str, site: Message) -> Array:
     return log_prob.sum()
 
 
+def with_valueless(plan: Acceleration, study: Study, lost: set[str]) -> Acceleration:
+    """`plan`, knowing the sites and the results that read what is `lost` in a study of it."""
+    results = frozenset(i for i, read in study.results_read().items() if read & lost)
+    return replace(plan, valueless=study.deterministics_reading(lost), valueless_results=results)
+
+
 class Accelerated:
     """A model with the signature and the posterior of `model`."""
 
@@ -163,20 +234,16 @@ class Accelerated:
     ) -> None:
         functools.update_wrapper(self, model, updated=())
         self.model, self.plan, self.verdicts = model, plan, verdicts
-        self._proved_on: list[object] | None = identities(arguments)
-        self._data = data_in(model, arguments) if plan.last_shapes else []
+        self._proved_on: list[object] | None = state_of(model, arguments)
+        self._data: Data = data_in(model, arguments) if plan.last_shapes else {}
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_proved_on": None}
 
-    def given(self, names: Collection[str]) -> Callable:
-        """The model for draws that hold these sites, which then need no coordinates."""
-        methods = self.plan.methods.items()
-        if any(name not in names for name, method in methods if method in SUFFIXES):
-            return self
-        reduced = copy.copy(self)
-        reduced.plan, reduced._proved_on = self._marginal_plan(), self._proved_on
-        return reduced if reduced.plan.methods else self.model
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_data"], list):  # format 2, which has no names and reads no text
+            self._data = {"": [part for part in state["_data"] if part[1]]}
 
     def _marginal_plan(self) -> Acceleration:
         rest = {name: x for name, x in self.plan.methods.items() if x not in SUFFIXES}
@@ -185,9 +252,9 @@ class Accelerated:
     def _prove(self, model: Callable[[], object], arguments: Arguments) -> None:
         """On other arguments, other sites may read the results that have no value."""
         plan = replace(self._marginal_plan(), valueless=frozenset())
-        if not plan.methods or are_same(new := identities(arguments), self._proved_on):
+        if not plan.methods or are_same(new := state_of(self.model, arguments), self._proved_on):
             return
-        study, _ = study_plan(model, plan)
+        study = study_plan(model, plan).study
         for name, read in study.densities_read().items():
             if read & study.marks:
                 raise ValueError(
@@ -195,28 +262,46 @@ class Accelerated:
                     "arguments that sf.accelerate saw, so it is integrated out. Call sf.accelerate "
                     "on these arguments."
                 )
-        valueless = study.deterministics_reading(study.marks)
-        self.plan, self._proved_on = replace(self.plan, valueless=valueless), new
+        self.plan, self._proved_on = with_valueless(self.plan, study, study.marks), new
 
     def _require_same_data(self, arguments: Arguments) -> None:
         """The coordinates of a last state are relative to its filter, and so to the data."""
-        if differ(data_in(self.model, arguments), self._data):
-            name = next(iter(self.plan.last_shapes))
-            raise ValueError(
-                f"a site reads the last state of '{name}', so the draws hold that state, as "
-                f"'{name}{LAST}', and belong to the data that sf.accelerate saw. These differ. "
-                "Accelerate and fit the model on them, or give them to `Posterior.forecast`."
-            )
+
+        def check(arrays: list) -> None:
+            if first_difference(data_in(self.model, template.fill(arrays)), self._data):
+                name = next(iter(self.plan.last_shapes))
+                raise ValueError(
+                    f"a site reads the last state of '{name}', so the draws hold that state, as "
+                    f"'{name}{LAST}', and belong to the data that sf.accelerate saw. These differ. "
+                    "Accelerate and fit the model on them, or give them to `Posterior.forecast`."
+                )
+
+        template, arrays = Template.split(arguments)
+        check(arrays)
+        if any(map(jax_internals.is_tracer, arrays)):  # whose values are known only at run time
+            jax.debug.callback(check, arrays)
+
+    def _without_absent_values(self, result: object) -> object:
+        """What the model returns, with a `NoValue` for each array that is a mere placeholder."""
+        if not self.plan.valueless_results:
+            return result
+        names = quoted([name for name, x in self.plan.methods.items() if x == "marginalize"])
+        leaves, structure = jax.tree.flatten(result)
+        for i in self.plan.valueless_results:
+            if isinstance(leaves[i], jax.Array):
+                leaves[i] = no_value("what the accelerated model returns", names, leaves[i])
+        return jax.tree.unflatten(structure, leaves)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        watcher = innermost(AsWritten, real_handlers())
+        stack, model = real_handlers(), functools.partial(self.model, *args, **kwargs)
+        watcher, is_plain = innermost(AsWritten, stack), innermost(WithoutCoordinates, stack)
+        methods = (self._marginal_plan() if is_plain else self.plan).methods
         if watcher is not None:
             watcher.was_asked, watcher.verdicts = True, self.verdicts
-        model = functools.partial(self.model, *args, **kwargs)
-        is_as_written = watcher is not None and not watcher.only_watches
-        if is_as_written or not self.plan.methods or not numpyro_internals.STACK:
+            watcher.has_hidden_sites |= bool(methods)
+        if (watcher is not None and not watcher.only_watches) or not methods or not stack:
             return model()
         self._prove(model, (args, kwargs))
-        if self.plan.last_shapes and innermost(Decoder, real_handlers()) is not None:
+        if self.plan.last_shapes and innermost(Decoder, stack) is not None:
             self._require_same_data((args, kwargs))
-        return run(model, self.plan)
+        return self._without_absent_values(run(model, replace(self.plan, methods=methods)))

@@ -289,8 +289,8 @@ def define_primitive(
     if batch is not None:
         batching.primitive_batchers[primitive] = batch
     if jvp is not None:
-        ad.primitive_jvps[primitive] = lambda primals, tangents: jvp(
-            primals, [None if type(t) is ad.Zero else t for t in tangents]
+        ad.primitive_jvps[primitive] = lambda primals, tangents, **params: jvp(
+            primals, [None if type(t) is ad.Zero else t for t in tangents], **params
         )
     return primitive
 

@@ -4,14 +4,18 @@ import importlib
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
+import numpy as np
 import numpyro
 from numpyro import handlers, primitives
 from numpyro.distributions import Distribution, MaskedDistribution, biject_to, constraints
+from numpyro.infer import MCMC, initialization
 from numpyro.infer import util as infer_util
 
 from scanflow._types import Array, Key
@@ -56,13 +60,52 @@ def unconstrained_source(handler: Handler) -> tuple[dict, Callable[[Array, Messa
     The handlers of `potential_energy` and `constrain_fn` would transform a whole series with the
     support of every single step, at quadratic cost.
     """
-    fn = getattr(handler, "substitute_fn", None)
-    if isinstance(fn, partial) and fn.func is infer_util._unconstrain_reparam:
+    fn: Any = getattr(handler, "substitute_fn", None)
+    if is_potential(handler):
         return fn.args[0], lambda value, site: fn.func({site["name"]: value}, site)
     if fn is not None and _is_constrain_fn(fn):
         (values,) = inspect.getclosurevars(fn).nonlocals.values()
         return values, lambda value, site: biject_to(site["fn"].support)(value)
     return None
+
+
+def is_potential(handler: Handler) -> bool:
+    fn = getattr(handler, "substitute_fn", None)
+    return isinstance(fn, partial) and fn.func is infer_util._unconstrain_reparam
+
+
+class InitStrategy(NamedTuple):
+    """One of NumPyro's ways to choose where inference starts."""
+
+    is_uniform: bool  # in the unconstrained coordinates, whatever the distribution is
+    values: Mapping[str, object]  # those of `init_to_value`
+
+
+def init_strategy_of(handler: Handler) -> InitStrategy | None:
+    fn = getattr(handler, "substitute_fn", None)
+    function = getattr(fn, "func", fn)
+    if getattr(function, "__module__", None) != initialization.__name__:
+        return None
+    is_uniform = function in (initialization.init_to_uniform, initialization.init_to_feasible)
+    return InitStrategy(is_uniform, getattr(fn, "keywords", {}).get("values", {}))
+
+
+def arguments_of(mcmc: MCMC) -> tuple[tuple, dict]:
+    """What the model got in the last run."""
+    return mcmc._args, mcmc._kwargs
+
+
+def has_only_warmed_up(mcmc: MCMC) -> bool:
+    """Then its samples are those of the warm-up, or a buffer that was never filled."""
+    if mcmc.post_warmup_state is not mcmc.last_state:
+        return False
+    # To go on sampling, users make the last state the one to start from.
+    counts = [x.i for x in jax.tree.leaves(mcmc.last_state, _has_count) if _has_count(x)]
+    return not counts or bool(np.all(np.asarray(counts[0]) <= mcmc.num_warmup))
+
+
+def _has_count(state: object) -> bool:
+    return hasattr(state, "i")
 
 
 def is_tracing_guide(stack: Sequence[Handler]) -> bool:
@@ -123,6 +166,9 @@ _CALLERS = {
     ("numpyro.infer.elbo", "get_importance_trace_enum"): ("model", "guide"),
     ("numpyro.infer.elbo", "get_nonreparam_deps"): (),
     ("numpyro.infer.util", "log_likelihood"): (),
+    ("numpyro.infer.util", "_get_model_transforms"): ("model",),
+    ("numpyro.infer.svi", "SVI.init"): ("self", "args", "kwargs", "guide_trace"),
+    ("numpyro.infer.autoguide", "AutoGuide._setup_prototype"): ("self", "args", "kwargs"),
     ("numpyro.contrib.funsor.infer_util", "_enum_log_density"): ("model",),
     ("numpyro.contrib.funsor.discrete", "_sample_posterior"): (
         "model",
@@ -144,7 +190,9 @@ def check_callers(modules: frozenset[str]) -> None:
     """Fail loudly, where a changed NumPyro would go unrecognised and get wrong numbers."""
     for (module, name), variables in _CALLERS.items():
         if module in modules:
-            code = getattr(getattr(importlib.import_module(module), name, None), "__code__", None)
+            code = None
+            with suppress(AttributeError):
+                code = attrgetter(f"{name}.__code__")(importlib.import_module(module))
             if code is None or not set(variables) <= {*code.co_varnames, *code.co_cellvars}:
                 raise ImportError(
                     f"scanflow does not support numpyro {numpyro.__version__}, in which "
@@ -169,6 +217,10 @@ class Callers(NamedTuple):
     wants_terms: bool  # of each observation, where other callers only add them up
     gibbs_states: tuple[Handler, ...]  # `condition` handlers whose data are latents
     request: DecodingRequest | None
+    first_trace: handlers.trace | None  # from which `initialize_model` learns the model's sites
+    # The model with its arguments, while an autoguide or `SVI.init` takes its first look at it.
+    autoguide: Callable[[], object] | None
+    svi: Callable[[], object] | None
 
 
 def read_callers(stack: Sequence[Handler]) -> Callers:
@@ -180,7 +232,7 @@ def read_callers(stack: Sequence[Handler]) -> Callers:
     calls: dict[str, list[dict[str, Any]]] = {}
     frame = inspect.currentframe() if stack else None
     while frame is not None:
-        where = (frame.f_globals.get("__name__", ""), frame.f_code.co_name)
+        where = (frame.f_globals.get("__name__", ""), frame.f_code.co_qualname)
         if where in _CALLERS:
             calls.setdefault(where[1], []).append(frame.f_locals)
         frame = frame.f_back
@@ -197,6 +249,17 @@ def read_callers(stack: Sequence[Handler]) -> Callers:
         found = calls["_sample_posterior"][0]
         model = partial(found["model"], *found["args"], **found["kwargs"])
         request = DecodingRequest(model, found["rng_key"], not found["temperature"])
+    started = [found["model"] for found in calls.get("_get_model_transforms", [])]
+    traces = (handler for handler in stack if isinstance(handler, handlers.trace))
+    first_trace = next((h for h in traces if any(h.fn is model for model in started)), None)
+    autoguide = svi = None
+    if first_trace is not None and "AutoGuide._setup_prototype" in calls:
+        found = calls["AutoGuide._setup_prototype"][0]
+        autoguide = partial(found["self"].model, *found["args"], **found["kwargs"])
+    for found in calls.get("SVI.init", []):
+        own = found["self"]
+        if "guide_trace" in found and any(getattr(h, "fn", None) is own.model for h in stack):
+            svi = partial(own.model, *found["args"], **found["kwargs"], **own.static_kwargs)
     reads_elbo_term = is_running("get_importance_trace")
     return Callers(
         reads_elbo_term,
@@ -205,6 +268,9 @@ def read_callers(stack: Sequence[Handler]) -> Callers:
         "log_likelihood" in calls,
         gibbs,
         request,
+        first_trace,
+        autoguide,
+        svi,
     )
 
 

@@ -105,6 +105,7 @@ def _branch(
 ) -> Any:
     context = Context(primitive, "branch")
     operands = jax.tree.map(_as_operand, operands)
+    taken = [context.decision(mask, "branch") for mask in taken]
 
     def trace_branch(frame: Frame) -> _Branch:
         output = flatten(call_user(branches[frame.label], *_own_copy(operands)), "output")

@@ -24,6 +24,7 @@ from scanflow._marginal.discrete.forward import IMPOSSIBLE
 from scanflow._marginal.terms import ABOUT_OBSERVATIONS, DRAW, LOG_DENSITY, PROBABILITY, VALUE
 from scanflow._mode import Decoder, Question
 from scanflow._sites.layers import Total
+from scanflow._sites.masked import scored_entries
 from scanflow._sites.publish import details_of, live
 from scanflow._sites.record import BARE, choices_of, full_shape, is_factor
 from scanflow._tracing.frame import Context, isolated
@@ -134,7 +135,7 @@ def _answers(site: Message, decoder: Decoder) -> Mapping[str, Array]:
     if answers or decoder.question not in ABOUT_OBSERVATIONS or not site.get("is_observed"):
         return answers
     # No hidden chain enters it.
-    fn, mask = site["fn"], live(site)
+    fn, mask = site["fn"], scored_entries(site["fn"], live(site))
     if decoder.question == "one_step" and decoder.key is not None:
         return {
             PROBABILITY: mask,

@@ -2,9 +2,7 @@
 
 import functools
 import inspect
-import itertools
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,10 +12,11 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
+from scanflow._warn import PACKAGE
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PACKAGE = Path(__file__).parents[1]
 _HINTS: dict[type, str] = {
     jax.errors.TracerBoolConversionError: (
         "scanflow traces a step or a branch once, so Python cannot test its values. Write sf.cond "
@@ -67,17 +66,10 @@ def user_facing(fn: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
-def warn(message: str) -> None:
-    """Warn at the line that called scanflow."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    is_own = (_PACKAGE in Path(frame.f_code.co_filename).parents for frame, _ in frames)
-    warnings.warn(message, stacklevel=1 + sum(1 for _ in itertools.takewhile(bool, is_own)))
-
-
 def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
     kept = None
     for frame, line in reversed(list(traceback.walk_tb(trace))):
-        if _PACKAGE not in Path(frame.f_code.co_filename).parents:
+        if PACKAGE not in Path(frame.f_code.co_filename).parents:
             kept = TracebackType(kept, frame, -1, line)
     return kept
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from numpyro import handlers
 
 from scanflow._compat import jax_internals
-from scanflow._control.errors import warn
 from scanflow._ir.carried import Updates, upstream
-from scanflow._ir.graph import Node, Var, ancestry
+from scanflow._ir.graph import Var, ancestry
 from scanflow._ir.trees import is_float, leaves_of
 from scanflow._loop import Loop
-from scanflow._sites.record import Site, notes_of
+from scanflow._sites.record import notes_of
 from scanflow._tracing.frame import Frame, real_handlers
 from scanflow._types import Array
+from scanflow._warn import warn
 
 
 class Drawn(NamedTuple):
@@ -60,24 +60,6 @@ def warn_of_dropped_states(
                         "decide, so a skipped step throws the new state away and time stands "
                         "still. For a missing observation, use sf.observe and do not skip."
                     )
-
-
-def with_gaps_read(loop: Loop, site: Site) -> Site:
-    """`site`, knowing the sites of `observe` whose data can reach its law."""
-    data = [other for other in loop.outputs.sites if other.info.is_data]
-    if not data or not site.info.is_sample:
-        return site
-    sources = upstream(_updates(loop), leaves_of(site.fn, Var), (), _numeric_inputs)
-    read = [
-        other.info.name
-        for other in data
-        if not sources.isdisjoint(ancestry([other.value], (), _numeric_inputs)[1])
-    ]
-    return site.with_info(reads_gaps=tuple(dict.fromkeys([*site.info.reads_gaps, *read])))
-
-
-def _numeric_inputs(node: Node) -> list[Var]:
-    return [var for var in node.inputs if is_float(var)]
 
 
 def _updates(loop: Loop) -> Updates:

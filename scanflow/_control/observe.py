@@ -1,5 +1,7 @@
 """`observe`: an observed site whose data may have gaps."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +13,13 @@ from numpyro.primitives import Messenger
 from scanflow._compat import jax_internals, numpyro_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._control.errors import user_facing
-from scanflow._data import as_data
+from scanflow._ir.flat import as_array
+from scanflow._ir.marks import mark
 from scanflow._ir.trees import fits, is_float, where
 from scanflow._sites.gaps import Completion, Marginal, as_support_type, has_marginals
-from scanflow._sites.layers import reads_nan, unwrapped, with_event_axes
+from scanflow._sites.layers import unwrapped, with_event_axes
 from scanflow._sites.record import Notes, Site, notes_of
-from scanflow._tracing.frame import FRAMES, Context, Frame
+from scanflow._tracing.frame import FRAMES, Context, Frame, current_mode, whole_series
 from scanflow._tracing.masks import as_predicate
 from scanflow._tracing.region import Closing, Outcome, conclude, stage_body
 from scanflow._types import Array, Mask
@@ -57,12 +60,15 @@ def observe(
     """
     if not isinstance(fn, Distribution):
         raise TypeError(f"site '{name}': sf.observe takes a distribution, but got {fn!r}.")
-    if value is None:
-        return numpyro.sample(name, fn)
-    value = as_data(value, f"the data of site '{name}'")
-    missing = None if missing is None else as_data(missing, f"`missing` at site '{name}'")
+    if value is not None:
+        value = as_array(value, f"the data of site '{name}'")
+    if missing is not None:
+        missing = as_array(missing, f"`missing` at site '{name}'")
     if not numpyro_internals.STACK:
-        return jnp.asarray(value)
+        return numpyro.sample(name, fn, obs=value)
+    if value is None:
+        with _Noting(name) as drawn:
+            return drawn.with_old_gaps(numpyro.sample(name, fn))
     if FRAMES:
         return _observe(name, fn, value, missing, impute)
 
@@ -77,15 +83,17 @@ def observe(
 
 
 def _observe(
-    name: str, fn: Distribution, data: ArrayLike, marked: ArrayLike | None, impute: bool
+    name: str, fn: Distribution, value: Array, marked: Array | None, impute: bool
 ) -> Array:
-    value, event = jnp.asarray(data), tuple(range(-fn.event_dim, 0))
-    missing = _missing(name, fn, value, marked)
-    known = _as_known(data if marked is None else marked)
+    FRAMES[-1].context.note_data([(f"site '{name}'", whole_series(value))])
+    event, missing = tuple(range(-fn.event_dim, 0)), _missing(name, fn, value, marked)
+    known = _as_known(value if marked is None else marked)
     if known is not None:
         known = np.isnan(known) if marked is None else known.astype(bool)
         if not (known.any() or impute):
-            return numpyro.sample(name, fn, obs=as_support_type(fn, value))
+            with _Noting(name, data=value):
+                return numpyro.sample(name, fn, obs=as_support_type(fn, value))
+
     is_partial = bool(event) and (marked is None or np.ndim(marked) == value.ndim)
     if is_partial and known is not None:
         is_partial = bool((known.any(event) != known.all(event)).any())
@@ -96,20 +104,19 @@ def _observe(
                 "marginals. Mark the whole event as missing, or observe its parts one by one."
             )
 
+    missing = _as_own(missing)
     marginal = Marginal(fn, missing)
     shown = where(missing, jnp.nan, value) if is_partial else as_support_type(fn, value)
-    with _Present(name, ~missing.all(event)) as observed:
+    with _Noting(name, ~missing.all(event), value) as observed:
         seen = numpyro.sample(name, marginal if is_partial else fn, obs=shown)
     if observed.notes.present is None:  # a handler has had the site drawn, at its gaps too
-        if impute or not observed.notes.may_stay_gap or not fn.support.is_discrete:
-            return seen  # a float that is drawn from a NaN is NaN itself
-        missing &= with_event_axes(reads_nan(fn), fn.event_dim)
+        return observed.with_old_gaps(seen)
     if not impute:
         return where(missing, value, seen)
     fills_part = is_partial and has_marginals(fn)
     law = Completion(marginal, shown) if fills_part else fn.expand(marginal.batch_shape)
     infer = {"enumerate": "parallel"} if law.has_enumerate_support else {}
-    with _Present(name + IMPUTED, missing.any(event)):
+    with _Noting(name + IMPUTED, missing.any(event)):
         return where(missing, numpyro.sample(name + IMPUTED, law, infer=infer), seen)
 
 
@@ -127,10 +134,9 @@ def _missing(name: str, fn: Distribution, value: Array, marked: ArrayLike | None
     return jnp.broadcast_to(missing, jnp.broadcast_shapes(missing.shape, value.shape))
 
 
-def _as_known(value: ArrayLike) -> np.ndarray | None:
+def _as_known(value: object) -> np.ndarray | None:
     """All that `value` is at any step, if it is concrete or a row of concrete data."""
-    for frame in reversed(FRAMES):
-        value = next((whole for row, whole in frame.series.values() if row is value), value)
+    value = whole_series(value)
     is_spread = (
         isinstance(value, jax.Array)
         and not jax_internals.is_tracer(value)
@@ -139,22 +145,35 @@ def _as_known(value: ArrayLike) -> np.ndarray | None:
     return None if jax_internals.is_tracer(value) or is_spread else np.asarray(value)
 
 
-class _Present(Messenger):
-    """Says which entries of one site count."""
+class _Noting(Messenger):
+    """Notes on one site which of its entries count, and the data that it was given."""
 
-    def __init__(self, name: str, present: Mask) -> None:
+    def __init__(self, name: str, present: Mask | None = None, data: Array | None = None) -> None:
         super().__init__()
-        self._name, self._present = name, present
+        self._name, self._present, self._data = name, present, data
         self._message: Message = {}
 
-    def __enter__(self) -> "_Present":
+    def __enter__(self) -> "_Noting":
         super().__enter__()
         return self
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "sample" and msg["name"] == self._name:
-            notes_of(msg).present, self._message = self._present, msg
+            notes, self._message = notes_of(msg), msg
+            notes.present, notes.data = self._present, self._data
 
     @property
     def notes(self) -> Notes:
         return notes_of(self._message)
+
+    def with_old_gaps(self, drawn: Array) -> Array:
+        """What the step gets of a draw. `Posterior` may have it see the gaps of the fit again."""
+        stays = self.notes.stays_gap
+        if stays is None:
+            return drawn
+        return where(stays, _as_own(jnp.nan if self._data is None else self._data), drawn)
+
+
+def _as_own(value: Any) -> Array:
+    """`value` as a site's own, which a forecast may read though it comes from the padding."""
+    return mark(value, "site") if current_mode().is_marked else value

@@ -15,17 +15,20 @@ from scanflow._compat import jax_internals
 from scanflow._control import loop
 from scanflow._control.cond import switch
 from scanflow._control.decoding import with_decoded_paths
-from scanflow._control.errors import check_function, user_facing, warn
+from scanflow._control.errors import check_function, user_facing
 from scanflow._control.loop import Ended, Options, Status
 from scanflow._control.promotion import Carry, Filled, cut_back, fill_in
 from scanflow._control.step import Body
 from scanflow._ir.flat import Flat, flatten
 from scanflow._ir.trees import is_explicitly_sharded, where
 from scanflow._sites.no_value import is_valueless
+from scanflow._sites.record import Flag
 from scanflow._tracing.exits import leave
+from scanflow._tracing.flags import raise_flag
 from scanflow._tracing.frame import FRAMES, Context
 from scanflow._tracing.masks import as_predicate
 from scanflow._types import Mask, PyTree
+from scanflow._warn import warn
 
 TRUNCATED = -1
 """The `Status.code` of a `while_loop` that reached `max_steps` with its condition still true."""
@@ -114,7 +117,8 @@ def while_loop(
             carry = body_fun(carry)
 
     `max_steps` is the length of the sites' time axis. If it runs out first, `Status.code` is
-    `TRUNCATED`, with a warning outside `jit`. `name` and `with_status` are as in `scan`.
+    `TRUNCATED`, with a warning; under `jit`, only if neither `name` nor `with_status`, which are as
+    in `scan`, asks for the status.
 
     >>> import scanflow as sf
     >>> sf.while_loop(lambda x: x < 100, lambda x: 2 * x, 1, max_steps=20).item()
@@ -148,11 +152,15 @@ def while_loop(
         # A condition with sites cannot be asked once more: they have no room for another step.
         truncated = running if condition_draws else running & goes_on(carry)
         status = status._replace(code=where(truncated, TRUNCATED, status.code))
-        if not jax_internals.is_tracer(truncated) and np.any(truncated):
-            warn(
-                f"sf.while_loop was truncated: it reached max_steps={max_steps} with its condition "
-                "still true. Raise `max_steps`, or check `status.code` for sf.TRUNCATED."
-            )
+        message = (
+            f"sf.while_loop was truncated: it reached max_steps={max_steps} with its condition "
+            "still true. Raise `max_steps`, or pass with_status=True and check `status.code` for "
+            "sf.TRUNCATED."
+        )
+        if not options.wants_active:
+            raise_flag(Flag(message, warns_at_once=True), truncated)
+        elif not jax_internals.is_tracer(truncated) and np.any(truncated):
+            warn(message)
     _record(status, name)
     return (carry, status) if with_status else carry
 

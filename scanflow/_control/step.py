@@ -53,6 +53,7 @@ class Body(NamedTuple):
 
 def trace_loop(context: Context, body: Body) -> tuple[Loop, NoValue | None]:
     """The loop, and the value after which the model may hold no more sites, if there is one."""
+    context.note_data(zip(body.xs.layout.paths, body.xs.leaves, strict=True))
     init, start = enumerated_start(context, body.init)
     staged = stage_promoted(context, init, lambda frame, carry: _trace_step(frame, carry, body))
     fields, bookkeeping, undrawn, draws_and_skips = staged.result
@@ -69,14 +70,7 @@ def trace_loop(context: Context, body: Body) -> tuple[Loop, NoValue | None]:
         leaves += bookkeeping[1:]
     _check_undrawn_tails(loop, undrawn)
     hazards.warn_of_dropped_states(loop, *draws_and_skips)
-    sites = [hazards.with_gaps_read(loop, site) for site in loop.outputs.sites]
-    loop = replace(
-        loop,
-        leaves=tuple(leaves),
-        outputs=loop.outputs._replace(sites=sites),
-        starts=start and start(loop.carry),
-    )
-    return loop, staged.spent
+    return replace(loop, leaves=tuple(leaves), starts=start and start(loop.carry)), staged.spent
 
 
 def _trace_step(
@@ -109,7 +103,7 @@ def _trace_step(
         seen = [leaf.new for leaf in carried] if math.prod(shape_of(end.mask)) > 1 else new.leaves
         code = _as_code(body.until, new._replace(leaves=seen).tree())
         masks.line_up(frame, end.mask, code, None)
-        code = end.guard(code)
+        code = end.guard(frame.context.decision(code, "exit"))
         stops.append((both(frame.condition.mask, code != 0), code))
     shape = jnp.broadcast_shapes(shape_of(end.mask), *(np.shape(taken) for taken, _ in stops))
     codes = (where(both(running, taken), code, 0) for taken, code in stops)

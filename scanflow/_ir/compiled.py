@@ -35,15 +35,22 @@ def compiled(fn: Callable[[], T]) -> T:
     is_transformed = any(map(jax_internals.is_tracer, constants))
     # JAX refuses options under `grad`.
     options = jax_internals.QUICK_TO_COMPILE if is_light and not is_transformed else {}
-    program: Callable = jax.jit(jax_internals.as_function(jaxpr), compiler_options=options)
+    program = jax.jit(jax_internals.as_function(jaxpr), compiler_options=options)
+    return template.fill(kept_program(program, jaxpr, bool(options), is_transformed)(*constants))
+
+
+def kept_program(
+    program: Callable, jaxpr: jax_internals.Jaxpr, use: Hashable, with_derivatives: bool = False
+) -> Callable:
+    """`program`, or the one that was made for the same `use` of a jaxpr with the same text."""
     try:
-        key = bool(options), jax_internals.fingerprint(jaxpr, is_transformed)
+        key = use, jax_internals.fingerprint(jaxpr, with_derivatives)
     except jax_internals.Incomparable:
-        return template.fill(program(*constants))
+        return program
     program = _programs[key] = _programs.pop(key, program)
     if len(_programs) > MOST_PROGRAMS:
         _programs.popitem(last=False)
-    return template.fill(program(*constants))
+    return program
 
 
 def are_alike(functions: Sequence[Callable[[], object]]) -> bool:

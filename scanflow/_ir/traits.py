@@ -55,7 +55,7 @@ _GROUPS = {
     _STEADY | Trait.ELEMENTWISE: (
         "and or xor not eq ne lt le gt ge eq_to lt_to le_to is_finite stop_gradient sign floor "
         "ceil round shift_left shift_right_logical shift_right_arithmetic population_count clz "
-        "max min abs clamp nextafter reduce_precision real imag complex conj"
+        "max min abs clamp nextafter reduce_precision real imag complex conj scanflow_mark"
     ),
     _CHEAP | Trait.ELEMENTWISE | Trait.BILINEAR: "mul div",
     _CHEAP | Trait.ELEMENTWISE: (

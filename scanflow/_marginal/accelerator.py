@@ -55,6 +55,7 @@ class Acceleration:
     anchors: Mapping[str, Anchor] = field(default_factory=dict)
     last_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of last states that are read
     valueless: frozenset[str] = frozenset()  # deterministic sites that read a marginalised one
+    valueless_results: frozenset[int] = frozenset()  # and such leaves of what the model returns
 
 
 class AsWritten(Messenger):
@@ -68,6 +69,16 @@ class AsWritten(Messenger):
         super().__init__()
         self.only_watches, self.was_asked = only_watches, False
         self.verdicts: Mapping[str, str] = {}  # of the accelerated model that asked
+        self.has_hidden_sites = False
+
+
+class WithoutCoordinates(Messenger):
+    """Under this handler whitened and packed sites are as written, and go by their own names."""
+
+
+def without_coordinates(model: Callable, /, *args: object, **kwargs: object) -> object:
+    with WithoutCoordinates():
+        return model(*args, **kwargs)
 
 
 class Accelerator(StepHandler):
@@ -79,6 +90,8 @@ class Accelerator(StepHandler):
 
     Attributes:
         sparse: The coordinates from which each of those was laid out, by its `id`.
+        starting: The packed sites that an init strategy is to choose, as written.
+        informed: The marginalised sites whose prior is not what the caller is after.
         refusals: Why a loop could not apply a site's method.
         chains: The sites of each chain that a loop has found, and the shape of its state.
     """
@@ -94,6 +107,8 @@ class Accelerator(StepHandler):
         super().__init__()
         self.plan, self.coordinates, self.last = plan, coordinates, last
         self.sparse: dict[int, Sparse] = {}
+        self.starting: set[str] = set()
+        self.informed: set[str] = set()
         self.refusals: dict[str, str] = {}
         self.chains: dict[str, tuple[list[str], Shape]] = {}
         self._whitens = "whiten" in plan.methods.values()
@@ -119,10 +134,12 @@ class Accelerator(StepHandler):
             return
         if msg["scale"] is not None:
             self.refusals[notes.label] = "it is scaled or subsampled"
+            self.informed.update([notes.label] * (method == "marginalize"))
             self._require_no_coordinates(notes.label)
             return
         notes.method, notes.bare_fn = method, msg["fn"]
-        if method != "marginalize" and notes.label not in self.coordinates:
+        is_unset = notes.label not in self.coordinates or notes.label in self.starting
+        if method != "marginalize" and is_unset:
             notes.method = "pack"  # the model is being simulated, so the site is drawn as written
             return
         # To the handlers outside, it is a site that has its value.
@@ -147,8 +164,16 @@ class Accelerator(StepHandler):
 
     def postprocess_message(self, msg: Message) -> None:
         notes = msg.get(NOTES)
-        if notes is not None and not (notes.method or notes.is_supplied):
-            self._require_no_coordinates(notes.label)
+        if notes is None or notes.method or (notes.is_supplied and not notes.is_start):
+            return
+        self._require_no_coordinates(notes.label)
+        if notes.label in self.informed and not notes.is_supplied:
+            raise ValueError(
+                f"site '{notes.label}' is integrated out, so a fit holds no draws of it, and here "
+                f"it would be drawn from its prior as if there were no data: "
+                f"{self.refusals.get(notes.label)}. To forecast or replicate, use sf.Posterior; "
+                "to simulate, use the model as it was written."
+            )
 
     def _require_no_coordinates(self, name: str) -> None:
         if name in self.coordinates and self.marker is None:

@@ -1,6 +1,7 @@
 """The chains that `accelerate` plans. Each proves its method again whenever its loop is traced."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -58,7 +59,8 @@ class PlannedChain(Chain):
         self.readers = [
             x
             for x in sites
-            if x.position not in own and self.depends((x.term.whole, x.site.answers.get(BARE)))
+            if x.position not in own
+            if self.depends((x.term.whole, x.site.answers.get(BARE), x.site.fn, x.site.value))
         ]
 
     @classmethod
@@ -72,10 +74,17 @@ class PlannedChain(Chain):
         if not loop.length:
             accelerator.refuse(context, dict.fromkeys(chain.names, "its loop has no steps"))
         if reasons := chain.prove():
-            accelerator.refuse(context, reasons)
+            chain.refuse(context, reasons)
         outer = (frame.context.length or 0 for frame in context.loops_under(accelerator))
         accelerator.chains[chain.names[0]] = chain.names, (*outer, *chain.state_shape)
         return chain
+
+    def refuse(self, context: Context, reasons: Mapping[str, str]) -> None:
+        sites = (place.site for place in self.readers)
+        has_data = any(x.message["is_observed"] and x.info.method is None for x in sites)
+        if has_data and self.method == "marginalize":
+            self.accelerator.informed.update(reasons)
+        self.accelerator.refuse(context, reasons)
 
     @abstractmethod
     def prove(self) -> dict[str, str]:

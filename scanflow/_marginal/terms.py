@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from scanflow._ir.trees import where, with_rank
 from scanflow._loop import Term
 from scanflow._mode import InferenceMode
+from scanflow._sites.masked import scored_entries
 from scanflow._sites.normal import normal_form
 from scanflow._sites.publish import with_dead_entries
 from scanflow._sites.record import Site
@@ -60,9 +61,9 @@ def _with_first_answers(site: Site, frame: Frame) -> Site:
     info, decoder = site.info, frame.context.mode.decoder
     if decoder is None or site.log_prob is None or PROBABILITY in site.answers or info.time_rank:
         return site
-    live = jnp.broadcast_to(True if site.live is None else site.live, site.log_prob.shape)[
-        ..., None
-    ]
+    live = True if site.live is None else site.live
+    live = live if info.is_latent else scored_entries(site.fn, site.live)
+    live = jnp.broadcast_to(live, site.log_prob.shape)[..., None]
     if decoder.question == "filter":
         if not info.is_summed_out or frame is FRAMES[0]:
             return site

@@ -7,18 +7,23 @@ from typing import Any, Literal
 import jax
 import numpy as np
 from jax.typing import ArrayLike
+from numpyro import handlers
 from numpyro.infer import MCMC
 
-from scanflow._accelerate.model import Accelerated
+from scanflow._accelerate.arguments import Arguments, data_in, first_difference
+from scanflow._compat import numpyro_internals
 from scanflow._control.decoding import find_layout
-from scanflow._control.errors import warn
+from scanflow._marginal.accelerator import without_coordinates
 from scanflow._posterior import arviz, runs
 from scanflow._posterior.batches import over_draws
+from scanflow._posterior.forecast import forecast as forecast_one
 from scanflow._posterior.survey import reached_by_chance, survey
 from scanflow._posterior.whole_data import on_whole_data
 from scanflow._sites.layers import NoSampler
 from scanflow._states import given_one_draw
+from scanflow._tracing.frame import real_handlers
 from scanflow._types import Key
+from scanflow._warn import warn
 
 Sites = dict[str, np.ma.MaskedArray]
 
@@ -52,31 +57,31 @@ class Posterior:
         *args: object,
         **kwargs: object,
     ) -> None:
-        self._chains, self._statistics = 1, {}
-        may_be_from_svi = not isinstance(draws, MCMC)
-        if isinstance(draws, MCMC):
-            if draws.last_state is None:
-                raise ValueError("sf.Posterior needs a finished MCMC. Call `mcmc.run` first.")
-            self._chains = draws.num_chains
-            self._statistics = draws.get_extra_fields(group_by_chain=True)
-            draws = draws.get_samples()
-        if not callable(model) or not isinstance(draws, Mapping):
+        _require_no_handlers()
+        mcmc = draws if isinstance(draws, MCMC) else None
+        if not callable(model) or not (mcmc or isinstance(draws, Mapping)):
             raise TypeError(
                 "sf.Posterior takes a model and then an MCMC or a dict of draws, but got "
                 f"{type(model).__name__} and {type(draws).__name__}."
             )
-        model = model.given(draws) if isinstance(model, Accelerated) else model
-        model = partial(on_whole_data, model)
+        self._chains, self._statistics = 1, {}
+        if mcmc is not None:
+            _check_run(mcmc, model, (args, kwargs))
+            self._chains = mcmc.num_chains
+            self._statistics = mcmc.get_extra_fields(group_by_chain=True)
+            draws = mcmc.get_samples()
+        model = partial(on_whole_data, partial(without_coordinates, model))
         found = survey(partial(model, *args, **kwargs))
         self._draws, self._count = found.checked(draws)
-        found.check_params(partial(model, *args, **kwargs), self._draws, may_be_from_svi)
+        found.check_params(partial(model, *args, **kwargs), self._draws, mcmc is None)
         first = {name: values[0] for name, values in self._draws.items()}
         layout = find_layout(given_one_draw(model, first, args, kwargs))
         self._fit = runs.Fit(
-            model, args, kwargs, layout, bool(layout.choices) or found.is_accelerated
+            model, args, kwargs, layout, bool(layout.choices) or found.has_marginalised_sites
         )
 
     def _run(self, one: Callable[..., runs.Result], key: Key, *options: object) -> Sites:
+        _require_no_handlers()
         return over_draws(partial(one, self._fit, *options), key, self._draws, self._count)
 
     def sample(self, key: Key) -> Sites:
@@ -99,9 +104,10 @@ class Posterior:
         """Every sample and deterministic site of a run on new arguments, which extend the old.
 
         Each entry that was live in the fit keeps its value. Every other that the run reaches is
-        drawn, whatever `obs` holds: the future, gaps, new subjects and steps after an old exit.
+        drawn: the future, gaps, new subjects and steps after an old exit. The observations must
+        be those of the fit, extended by gaps; or None; or all gaps.
         """
-        return self._run(runs.forecast, key, partial(self._fit.model, *args, **kwargs))
+        return self._run(forecast_one, key, (args, kwargs))
 
     def log_likelihood(self, *, given: Literal["past", "others"] = "past") -> Sites:
         """Every observed entry's log density, with hidden states summed or integrated out.
@@ -132,7 +138,7 @@ class Posterior:
         """
         backend = arviz.load()
         first = {name: values[0] for name, values in self._draws.items()}
-        axes = arviz.Axes(partial(self._fit.trace, key, first), coords or {}, dims or {})
+        axes = arviz.Axes(lambda: self._fit.trace(key, first)[0], coords or {}, dims or {})
         axes.check_unit(unit, self._fit.layout.observed)
         fit = self._fit
         uncertain = reached_by_chance(
@@ -145,7 +151,10 @@ class Posterior:
             )
         # Laid out at once, so that the padded terms are freed before the replicates are drawn.
         given = "others" if unit is None else "past"
-        likelihood = axes.likelihood(self._run(runs.pointwise, key, given), self._chains, unit)
+        terms = self._run(runs.pointwise, key, given)
+        unscored = {name: x.mask.all(0) for name, x in terms.items() if name not in uncertain}
+        likelihood = axes.likelihood(terms, self._chains, unit)
+        del terms
         sample_key, replicate_key = jax.random.split(key)
         data = over_draws(
             partial(runs.observed, self._fit), key, {k: x[None] for k, x in first.items()}, 1
@@ -158,8 +167,33 @@ class Posterior:
         groups = {
             "posterior": axes.dataset(self.sample(sample_key), self._chains),
             "posterior_predictive": axes.dataset(replicates, self._chains),
-            "observed_data": axes.data(data, uncertain),
+            "observed_data": axes.data(data, unscored),
             "log_likelihood": likelihood,
             "sample_stats": arviz.statistics(self._statistics),
         }
         return backend({name: group for name, group in groups.items() if group.data_vars})
+
+
+def _require_no_handlers() -> None:
+    for handler in real_handlers():
+        if not isinstance(handler, (handlers.seed, handlers.trace)):
+            raise ValueError(
+                f"sf.Posterior runs its model by itself, so the {type(handler).__name__} handler "
+                "around this call would have no effect. Apply it to the model that you give to "
+                "sf.Posterior, or inside that model."
+            )
+
+
+def _check_run(mcmc: MCMC, model: Callable, arguments: Arguments) -> None:
+    if mcmc.last_state is None or numpyro_internals.has_only_warmed_up(mcmc):
+        raise ValueError("sf.Posterior needs a finished MCMC. Call `mcmc.run` first.")
+    fitted = data_in(
+        getattr(mcmc.sampler, "model", None) or model, numpyro_internals.arguments_of(mcmc)
+    )
+    if name := first_difference(data_in(model, arguments), fitted):
+        raise ValueError(
+            f"sf.Posterior takes the arguments that the MCMC was run on, but `{name}` differs from "
+            "those, and the draws are no posterior for other data. Pass the same arguments, and a "
+            "longer span to `forecast`. To hold the parameters at their draws on purpose, pass "
+            "`mcmc.get_samples()`."
+        )

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from scanflow._compat.numpyro_internals import Message
+from scanflow._ir.trees import extend_to
 from scanflow._sites.publish import details_of
 from scanflow._sites.record import full_shape
 from scanflow._types import Shape
@@ -32,7 +34,13 @@ def load() -> Callable[[dict[str, "Dataset"]], object]:
         raise ImportError("Posterior.to_arviz needs ArviZ. Run `pip install arviz`.") from error
     if arviz.__version__.startswith("0."):
         return lambda groups: arviz.InferenceData(**groups)
-    return importlib.import_module("xarray").DataTree.from_dict
+    tree = importlib.import_module("xarray").DataTree
+    return lambda groups: tree.from_dict({name: _without_slashes(x) for name, x in groups.items()})
+
+
+def _without_slashes(dataset: "Dataset") -> "Dataset":
+    """`handlers.scope` puts them in names, and a `DataTree` reads them as paths."""
+    return dataset.rename({x: str(x).replace("/", ".") for x in dataset.variables if "/" in str(x)})
 
 
 def _dataset(variables: Mapping[str, tuple], coords: Mapping[str, object]) -> "Dataset":
@@ -58,7 +66,10 @@ def _with_nan(values: np.ma.MaskedArray) -> np.ndarray:
     if not values.mask.any():
         # ArviZ cannot take quantiles of booleans.
         return values.data.astype("int8") if values.dtype == bool else values.data
-    data = values.data if values.dtype.kind == "f" else values.data.astype("float32")
+    if values.dtype.kind in "fc":
+        return values.data
+    fits = -(2**24) <= values.data.min() and values.data.max() <= 2**24
+    data = values.data.astype("float32" if fits else "float64")
     data[values.mask] = np.nan
     return data
 
@@ -149,12 +160,15 @@ class Axes:
         }
         return _dataset(variables, self._coords)
 
-    def data(self, sites: _Sites, uncertain: Collection[str]) -> "Dataset":
-        """The data, with NaN at dead entries unless those differ between draws."""
-        arrays = {name: x.data if name in uncertain else _with_nan(x) for name, x in sites.items()}
-        return _dataset(
-            {name: (self.names[name], x[0]) for name, x in arrays.items()}, self._coords
-        )
+    def data(self, sites: _Sites, unscored: Mapping[str, ArrayLike]) -> "Dataset":
+        """The data, with NaN at the entries that are `unscored`."""
+        variables = {}
+        for name, values in sites.items():
+            data, mask = values.data[0], unscored.get(name, np.array(False))
+            mask = np.broadcast_to(extend_to(np.asarray(mask), data.ndim), data.shape)
+            data = np.where(mask, np.nan, data) if data.dtype.kind == "f" else data
+            variables[name] = self.names[name], _with_nan(np.ma.MaskedArray(data, mask))
+        return _dataset(variables, self._coords)
 
     def likelihood(self, terms: _Sites, chains: int, unit: str | None) -> "Dataset":
         if unit is not None:
@@ -174,8 +188,10 @@ class Axes:
         variables, labels = {}, {}
         places: dict[str, tuple] = {}
         for name, values in terms.items():
-            entry, is_live = f"{name}_entry", ~np.ma.getmaskarray(values[:1])[0]
-            variables[name] = ("chain", "draw", entry), _by_chain(values.data[:, is_live], chains)
+            entry, is_live = f"{name}_entry", ~np.ma.getmaskarray(values).all(0)
+            # A mask that reads a latent may hide an entry in some draws, where it adds nothing.
+            scored = values[:, is_live].filled(0)
+            variables[name] = ("chain", "draw", entry), _by_chain(scored, chains)
             columns = {
                 axis: self._coords[axis][index] if axis in self._coords else index
                 for axis, index in zip(self.names[name], np.argwhere(is_live).T, strict=False)

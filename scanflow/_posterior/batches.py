@@ -1,28 +1,34 @@
 """Working through the draws in batches of bounded memory."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import jax
 import numpy as np
 from jax import lax
 
+from scanflow._compat import jax_internals
+from scanflow._ir.compiled import kept_program
+from scanflow._ir.trees import is_float
 from scanflow._posterior.runs import Draw, Result
 from scanflow._tuning import tuning
-from scanflow._types import Key
+from scanflow._types import Key, PyTree
 
 
 def over_draws(
     one: Callable[[Key, Draw], Result], key: Key, draws: Mapping[str, np.ndarray], count: int
 ) -> dict[str, np.ma.MaskedArray]:
-    """Masked arrays with the draws first."""
-    one = jax.jit(one)
+    """Masked arrays with the draws first, which hold NaN under the mask if they can."""
     keys = jax.random.split(key, count)
-    like = jax.eval_shape(one, keys[0], {name: x[0] for name, x in draws.items()})
+    first = keys[0], {name: x[0] for name, x in draws.items()}
+    jaxpr, like = jax.make_jaxpr(one, return_shape=True)(*first)
+    constants = jax.device_put(jax_internals.open_jaxpr(jaxpr)[1])
+    each_draw = partial(_each_draw, jax_internals.as_function(jaxpr))
+    program = kept_program(jax.jit(each_draw), jaxpr, "over draws")
+
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like))
     batches = -(-count * size // tuning().batch_bytes) or 1
     step = -(-count // batches)
-    # One draw at a time, so that only results accumulate, and branches stay branches.
-    run = jax.jit(lambda *batch: lax.map(lambda each: one(*each), batch))
 
     def allocate(x: jax.ShapeDtypeStruct) -> np.ma.MaskedArray:
         shape = (count, *x.shape)
@@ -32,17 +38,20 @@ def over_draws(
     for start in range(0, count, step):
         # The last batch overlaps the one before, so that all have one shape.
         rows = slice(min(start, count - step), min(start + step, count))
-        sites, faults = jax.device_get(
-            run(keys[rows], {name: x[rows] for name, x in draws.items()})
-        )
-        for message, has_happened in faults.items():
-            if has_happened.any():
-                raise ValueError(message)
+        batch = jax.tree.leaves((keys[rows], {name: x[rows] for name, x in draws.items()}))
+        arrays = jax.device_get(program(constants, batch))
+        sites, faults = jax.tree.unflatten(jax.tree.structure(like), arrays)
+        faults.raise_first()
         for name, (values, live) in sites.items():
-            is_live = live > 0
+            is_dead = ~(live > 0)
             for target, value in zip(*map(jax.tree.leaves, (results[name], values)), strict=True):
-                target.data[rows] = value
-                target.mask[rows] = ~is_live.reshape(
-                    is_live.shape + (1,) * (value.ndim - live.ndim)
-                )
+                mask = is_dead.reshape(is_dead.shape + (1,) * (value.ndim - live.ndim))
+                target.data[rows], target.mask[rows] = value, mask
+                if is_float(value):
+                    np.copyto(target.data[rows], np.nan, where=mask, casting="unsafe")
     return results
+
+
+def _each_draw(one: Callable, constants: list, batch: list) -> PyTree:
+    """One draw at a time, so that only results accumulate, and branches stay branches."""
+    return lax.map(lambda draw: one(*constants, *draw), batch)

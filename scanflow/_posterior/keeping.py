@@ -9,18 +9,28 @@ import numpy as np
 from numpyro import distributions as dist
 
 from scanflow._compat.numpyro_internals import Message
+from scanflow._ir.marks import mark
 from scanflow._sites.gaps import Marginal, as_support_type, complete, has_marginals
-from scanflow._sites.layers import require_sampler, unwrapped, with_event_axes
-from scanflow._sites.record import full_shape, is_factor, notes_of
+from scanflow._sites.layers import reads_nan, require_sampler, unwrapped, with_event_axes
+from scanflow._sites.masked import masked_entries
+from scanflow._sites.record import Notes, full_shape, is_factor, notes_of
 from scanflow._tracing import given
-from scanflow._tracing.frame import Frame, StepHandler
+from scanflow._tracing.frame import FRAMES, Frame, StepHandler, both, whole_series
 from scanflow._tracing.proxies import planned_shape
 from scanflow._types import Array, Mask, Shape
 
+# The answers that say what data a site was given, and which of its coordinates they cover.
+GIVEN, IS_GIVEN = "given", "is given"
+_PENDING = "_scanflow_kept"
+
 
 class Kept(NamedTuple):
+    """What a site held in the fit. The masks have the shape of the value."""
+
     value: Array
-    where: Mask | None  # with the shape of the value; None for all of it
+    where: Mask | None  # the coordinates that were live and scored; None for all
+    gaps: Mask | None = None  # those that were reached and had no data
+    masked: Mask | None = None  # those that were reached under `handlers.mask`
 
 
 def padded(array: Array, shape: Shape) -> Array:
@@ -28,73 +38,119 @@ def padded(array: Array, shape: Shape) -> Array:
     return array if array.shape == shape else jnp.pad(array, widths)
 
 
+class _Pending(NamedTuple):
+    kept: Kept | None  # for this step
+    data: Array | None
+
+
 class Keep(StepHandler):
     """Each entry in `kept` keeps its value. Every other is drawn, whatever `obs` holds.
 
     Entries line up from index 0 on every axis. A `seed` handler must stand outside this one.
-    With `may_leave_gaps`, a gap whose law is NaN stays the gap that the step saw in the fit.
+
+    In a forecast, the step still sees the gaps of the fit and the data under a mask. In a
+    replicate it sees a draw there, unless the law is NaN because a covariate is missing too.
+
+    Attributes:
+        data: For each observed site, the whole series behind its data, if it is a row of one.
+        series: The concrete series of the outermost loop around each site.
     """
 
-    def __init__(self, kept: Mapping[str, Kept], may_leave_gaps: bool = False) -> None:
+    def __init__(self, kept: Mapping[str, Kept], is_forecast: bool) -> None:
         super().__init__()
-        self._kept, self._may_leave_gaps = kept, may_leave_gaps
+        self._kept, self.is_forecast = kept, is_forecast
+        self.data: dict[str, Array] = {}
+        self.series: dict[str, list[Array]] = {}
 
     def process_step(self, msg: Message, loops: list[Frame]) -> None:
         if msg["type"] != "sample" or is_factor(msg):
             return
         if msg["value"] is not None and not msg["is_observed"]:
             return  # the model's own handlers fix this latent
-        notes, shape = notes_of(msg), full_shape(msg)
-        notes.present, notes.prefixes, notes.may_stay_gap = None, [], self._may_leave_gaps
-        msg[_OBSERVED_TYPE] = None if msg["value"] is None else jnp.result_type(msg["value"])
+        name, notes, shape = msg["name"], notes_of(msg), full_shape(msg)
+        data, batch_shape = msg["value"], shape[: len(shape) - msg["fn"].event_dim]
+        if self.is_forecast:
+            self._note_data(msg, notes, loops)
         if msg["kwargs"].get("sample_shape"):  # `do` gets its key by sharing these
             msg["kwargs"] = {**msg["kwargs"], "sample_shape": ()}
-        msg["fn"], msg["value"] = msg["fn"].expand(shape[: len(shape) - msg["fn"].event_dim]), None
-        if msg["name"] not in self._kept:
-            require_sampler(msg["name"], msg["fn"])
+        fn = msg["fn"] = msg["fn"].expand(batch_shape)
+        if not self.is_forecast and notes.present is not None and fn.support.is_discrete:
+            # A float that is drawn from a NaN is NaN itself.
+            notes.stays_gap = with_event_axes(~notes.present & reads_nan(fn), fn.event_dim)
+        msg["value"], notes.present, notes.prefixes = None, None, []
+
+        kept = self._at_this_step(msg, loops) if name in self._kept else None
+        if kept is not None and kept.where is None:
+            msg["value"], kept = kept.value, None
+        else:
+            require_sampler(name, fn)
+            notes.stays_gap = notes.stays_gap if kept is None else kept.gaps
+        msg[_PENDING] = _Pending(kept, data)
+
+    def _note_data(self, msg: Message, notes: Notes, loops: list[Frame]) -> None:
+        name, data, is_given = msg["name"], msg["value"], notes.present
+        if loops:
+            self.series[name] = [x for _, x in loops[0].context.data]
+        if notes.prefixes and msg["is_observed"]:
+            is_given, data = notes.prefixes[-1]
+        if data is None:
             return
+        whole = whole_series(data if notes.data is None else notes.data)
+        if isinstance(whole, jax.Array) and not (FRAMES and FRAMES[0].owns(whole)):
+            self.data[name] = whole
+        shape, rank = planned_shape({**msg, "value": data}), msg["fn"].event_dim
+        data = jnp.broadcast_to(jnp.asarray(data), shape)
+        is_given = both(
+            ~jnp.isnan(data), None if is_given is None else with_event_axes(is_given, rank)
+        )
+        answers = {GIVEN: jnp.where(is_given, data, 0), IS_GIVEN: is_given}
+        events = (*shape[: len(shape) - rank], int(np.prod(shape[len(shape) - rank :])))
+        notes.answers = {key: x.reshape(events) for key, x in answers.items()}
+
+    def _at_this_step(self, msg: Message, loops: list[Frame]) -> Kept:
         kept, step_shape = self._kept[msg["name"]], planned_shape(msg)
         whole = (*(loop.context.length or 0 for loop in loops), *step_shape)
         _check_covers(msg, kept.value.shape, whole)
-        is_all = kept.where is None and kept.value.shape == whole
+        if kept.where is None and kept.value.shape != whole:
+            kept = kept._replace(where=jnp.ones(kept.value.shape, bool))
 
-        def at_this_step(part: int) -> Array:
-            def series() -> Array:
-                where = jnp.ones(kept.value.shape, bool) if kept.where is None else kept.where
-                return padded([kept.value, where][part], whole)
-
+        def row(array: Array) -> Array:
             if not loops:
-                return series()
+                return padded(array, whole)
             with loops[0].context.outside():
-                array = series()
-            return given.step_value(array, step_shape, loops, msg["name"]).value
+                series = padded(array, whole)
+            return given.step_value(series, step_shape, loops, msg["name"]).value
 
-        if is_all:
-            msg["value"] = at_this_step(0)
-        else:
-            require_sampler(msg["name"], msg["fn"])
-            msg[_KEPT] = Kept(at_this_step(0), at_this_step(1))
+        return jax.tree.map(row, kept)
 
     def postprocess_message(self, msg: Message) -> None:
-        if msg["type"] != "sample":
+        if msg["type"] != "sample" or _PENDING not in msg:
             return
-        kept, dtype, fn = msg.pop(_KEPT, None), msg.pop(_OBSERVED_TYPE, None), msg["fn"]
-        if dtype == np.dtype(bool) and fn.support is dist.constraints.boolean:
-            msg["value"] = jnp.asarray(msg["value"], bool)
-        if kept is None:
-            return
-        if fn.event_dim and has_marginals(fn):
-            key = jax.random.fold_in(msg["kwargs"]["rng_key"], 1)
-            value = complete(fn, kept.value, ~kept.where, key)
-            # Scored as in the fit: by the coordinates that were there, if any were.
-            is_new = with_event_axes(~kept.where.any(range(-fn.event_dim, 0)), fn.event_dim)
-            msg["fn"] = Marginal(fn, ~kept.where & ~is_new)
-        else:
-            value = jnp.where(kept.where, kept.value, msg["value"])
-        msg["value"], msg["intermediates"] = as_support_type(fn, value), []
+        (kept, data), fn = msg.pop(_PENDING), msg["fn"]
+        value = msg["value"]
+        if data is not None and jnp.result_type(data) == np.dtype(bool):
+            value = jnp.asarray(value, bool) if fn.support is dist.constraints.boolean else value
+        masked = masked_entries(fn, is_latent=not msg["is_observed"])
+        if kept is not None:
+            value, msg["intermediates"] = _with_kept(msg, value, kept, masked), []
+        if self.is_forecast:
+            value = mark(value, "site")
+            if masked is not None and data is not None:
+                value = jnp.where(masked, data, value)
+        msg["value"] = value
 
 
-_KEPT, _OBSERVED_TYPE = "_scanflow_kept", "_scanflow_observed_type"
+def _with_kept(msg: Message, drawn: Array, kept: Kept, masked: Mask | None) -> Array:
+    fn, where = msg["fn"], jnp.asarray(kept.where)
+    if masked is not None and kept.masked is not None:
+        where |= kept.masked & masked
+    if not (fn.event_dim and has_marginals(fn)):
+        return as_support_type(fn, jnp.where(where, kept.value, drawn))
+    # It is scored as in the fit: by the coordinates that were there, if any were.
+    is_new = with_event_axes(~where.any(range(-fn.event_dim, 0)), fn.event_dim)
+    msg["fn"] = Marginal(fn, ~where & ~is_new)
+    key = jax.random.fold_in(msg["kwargs"]["rng_key"], 1)
+    return as_support_type(fn, complete(fn, kept.value, ~where, key))
 
 
 def _check_covers(msg: Message, fitted: Shape, new: Shape) -> None:

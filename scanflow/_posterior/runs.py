@@ -1,9 +1,9 @@
 """What `Posterior` computes for one draw. Each function gives arrays with their live masks."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,35 +11,35 @@ from numpyro import handlers
 
 from scanflow._compat.numpyro_internals import Message
 from scanflow._control.decoding import DATA, Layout, Model, ask, paths_in
-from scanflow._control.observe import IMPUTED
 from scanflow._ir.trees import extend_to, is_float
 from scanflow._marginal.accelerator import AsWritten
 from scanflow._marginal.terms import DRAW, LOG_DENSITY, PROBABILITY
-from scanflow._mode import Question
-from scanflow._posterior.keeping import Keep, Kept, padded
+from scanflow._mode import Marking, Question
+from scanflow._posterior.faults import Faults
+from scanflow._posterior.keeping import Keep, Kept
+from scanflow._sites.distribution import entries_of
 from scanflow._sites.layers import reads_nan, require_sampler
+from scanflow._sites.masked import masked_entries
 from scanflow._sites.publish import details_of, live
 from scanflow._sites.record import full_shape, is_factor
 from scanflow._states import given_one_draw
+from scanflow._tracing import nans
+from scanflow._tracing.flags import Flags
 from scanflow._tracing.frame import isolated
-from scanflow._types import Array, Key, Mask, PyTree
+from scanflow._types import Array, Key, Mask
 
 Trace = dict[str, Message]
 Draw = dict[str, Array]
 
-# The same entry is scored by two programs, which round differently.
-_SAME_DENSITY = 1e-3
-
 
 class Entries(NamedTuple):
-    value: PyTree
+    value: Any  # a deterministic site may hold any pytree
     live: Array  # lines up with the leading axes of the value; a probability, if states decide it
 
 
 class Result(NamedTuple):
     sites: dict[str, Entries]
-    # By the message to raise, causes first. JAX would sort the keys of a plain dict.
-    faults: OrderedDict[str, Mask] = OrderedDict()
+    faults: Faults
 
 
 class Fit(NamedTuple):
@@ -54,15 +54,51 @@ class Fit(NamedTuple):
             partial(_seeded_if_needed, self.model, key), draw, self.args, self.kwargs
         )
 
-    def trace(self, key: Key, draw: Draw) -> Trace:
-        """A run of the model as written, with its hidden sites drawn from their posterior."""
+    def as_written(self, key: Key, draw: Draw) -> tuple[Trace, Faults]:
+        """A run of the model as written, in which `draw` holds every latent."""
+        with isolated(), AsWritten(), Flags() as flags, handlers.trace() as trace:
+            self.given(draw, key)()
+        return _sites_of(trace), _faults_of(flags)
+
+    def trace(self, key: Key, draw: Draw) -> tuple[Trace, Faults]:
+        """Such a run, with the hidden sites drawn from their posterior."""
         states_key, key = jax.random.split(key)
         if self.has_hidden_sites:
             answers = ask(self.given(draw, key), self.layout, "draw", states_key)
             draw = draw | paths_in(answers, self.layout, with_coordinates=True)
-        with isolated(), AsWritten(), handlers.trace() as trace:
-            self.given(draw, key)()
-        return _sites_of(trace)
+        trace, faults = self.as_written(key, draw)
+        for name, density in densities(trace).items():
+            _add_nan_densities(faults, name, jnp.isnan(density) & live(trace[name]))
+        return trace, faults
+
+
+def _faults_of(flags: Flags) -> Faults:
+    faults = Faults()
+    for flag, has_happened in flags.raised:
+        if not flag.is_heeded():
+            faults.add(flag.message, has_happened)
+    return faults
+
+
+def densities(trace: Trace) -> dict[str, Array]:
+    """Those of the sample sites that have one, with NaN wherever a parameter is."""
+    found = {}
+    for name, site in trace.items():
+        with suppress(NotImplementedError):
+            if site["type"] == "sample":
+                fn, value = site["fn"], site["value"]
+                found[name] = nans.with_hidden_nans(
+                    fn.log_prob(value), entries_of(fn), value, fn.support.is_discrete
+                )
+    return found
+
+
+def _add_nan_densities(faults: Faults, name: str, entries: Mask) -> None:
+    faults.add(
+        f"site '{name}' has a NaN density at {{entry}}, so a gap, a NaN covariate or an invalid "
+        f"draw reaches it. {nans.REMEDY}",
+        entries,
+    )
 
 
 def _seeded_if_needed(model: Callable, key: Key, /, *args: object, **kwargs: object) -> None:
@@ -87,138 +123,113 @@ def _value(site: Message) -> Array:
     return jax.tree.map(jnp.asarray, site["value"])
 
 
-def _entries(site: Message) -> Entries:
-    return Entries(_value(site), live(site))
+def values_of(trace: Trace) -> Draw:
+    """The values of the latents."""
+    return {n: x["value"] for n, x in trace.items() if x.get("is_observed") is False}
 
 
-def _coordinates(site: Message) -> Kept:
-    """A sample site's value, and which of its coordinates were live and there."""
-    value = _value(site)
-    may_have_gaps = site["is_observed"] and is_float(value)
-    if details_of(site).live is None and not may_have_gaps:
+def _masked(site: Message) -> Mask | None:
+    is_sample = site["type"] == "sample"
+    return masked_entries(site["fn"], not site["is_observed"]) if is_sample else None
+
+
+def entries(site: Message) -> Entries:
+    value, masked = _value(site), _masked(site)
+    if masked is None:
+        return Entries(value, live(site))
+    return Entries(
+        value, jnp.broadcast_to(extend_to(live(site), value.ndim) & ~masked, value.shape)
+    )
+
+
+def coordinates(site: Message) -> Kept:
+    """A sample site's value, and what each of its coordinates was in this run."""
+    value, masked, details = _value(site), _masked(site), details_of(site)
+    if details.live is None and masked is None and not (site["is_observed"] and is_float(value)):
         return Kept(value, None)
-    return Kept(value, extend_to(live(site), value.ndim) & ~jnp.isnan(value))
-
-
-def _is_imputed(name: str, trace: Trace) -> bool:
-    source = trace.get(name.removesuffix(IMPUTED))
-    return name.endswith(IMPUTED) and source is not None and details_of(source).gaps is not None
+    reached = jnp.broadcast_to(extend_to(live(site), value.ndim), value.shape)
+    where, gaps = reached & ~jnp.isnan(value), None
+    if details.gaps is not None:
+        gaps = extend_to(details.gaps, value.ndim) | (reached & ~where)
+    if masked is None:
+        return Kept(value, where, gaps)
+    return Kept(value, where & ~masked, gaps, reached & masked)
 
 
 def sample(fit: Fit, key: Key, draw: Draw) -> Result:
-    trace = fit.trace(key, draw)
-    return Result({n: _entries(x) for n, x in trace.items() if not x.get("is_observed")})
+    trace, faults = fit.trace(key, draw)
+    return Result({n: entries(x) for n, x in trace.items() if not x.get("is_observed")}, faults)
 
 
 def observed(fit: Fit, key: Key, draw: Draw) -> Result:
-    trace = fit.trace(key, draw)
-    return Result({n: _entries(site) for n, site in trace.items() if _is_data(site)})
+    """The data as they were given, at dead entries too."""
+    trace, faults = fit.trace(key, draw)
+    data = {name: _value(site) for name, site in trace.items() if _is_data(site)}
+    return Result({name: Entries(x, jnp.array(True)) for name, x in data.items()}, faults)
 
 
-def _rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> Trace:
+def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Faults]:
     def param(site: Message) -> Array | None:
         return draw.get(site["name"]) if site["type"] == "param" else None
 
     with (
         isolated(),
         AsWritten(),
+        Flags() as flags,
+        Marking() if keep.is_forecast else nullcontext(),
         handlers.seed(rng_seed=key),
         handlers.substitute(substitute_fn=param),
         keep,
         handlers.trace() as trace,
     ):
         model()
-    return _sites_of(trace)
+    return _sites_of(trace), _faults_of(flags)
 
 
 def replicate(fit: Fit, key: Key, draw: Draw) -> Result:
     fit_key, key = jax.random.split(key)
-    fitted = fit.trace(fit_key, draw)
-    latents = {n: x for n, x in fitted.items() if x["type"] == "sample" and not x["is_observed"]}
-    kept = {name: _coordinates(site) for name, site in latents.items()}
+    fitted, faults = fit.trace(fit_key, draw)
+    kept = {name: coordinates(fitted[name]) for name in values_of(fitted)}
     model = partial(fit.model, *fit.args, **fit.kwargs)
-    trace = _rerun(model, Keep(kept, may_leave_gaps=True), key, draw)
-    sites, excused = {}, dict(kept)
+    trace, flags = rerun(model, Keep(kept, is_forecast=False), key, draw)
+    sites = {}
     for name, site in trace.items():
-        if _is_data(site):
-            # The gaps are drawn and fed forward, but have no data to be compared with.
-            old, value = fitted[name], _value(site)
-            gaps = details_of(old).gaps
-            is_gap = extend_to(live(old), value.ndim) & jnp.isnan(_value(old))
-            is_gap |= False if gaps is None else extend_to(gaps, value.ndim)
-            sites[name] = Entries(value, extend_to(live(site), value.ndim) & ~is_gap)
-            excused[name] = Kept(value, is_gap)
-    return Result(sites, _nan_faults(trace, excused))
+        if site["type"] == "sample" and not is_factor(site):
+            value, counts = entries(site)
+            counts, old = extend_to(counts, value.ndim), kept.get(name)
+            if site["is_observed"]:
+                # The gaps are drawn and fed forward, but have no data to be compared with.
+                gaps = coordinates(fitted[name]).gaps
+                counts &= True if gaps is None else ~gaps
+                sites[name] = Entries(value, counts)
+            elif old is not None:
+                counts &= False if old.where is None else ~old.where
+            is_nan = is_nan_draw(site)
+            add_nan_draws(faults, name, counts.any(range(is_nan.ndim, value.ndim)) & is_nan)
+    faults.update(flags)
+    return Result(sites, faults)
 
 
-def forecast(fit: Fit, new_run: Model, key: Key, draw: Draw) -> Result:
-    fit_key, key = jax.random.split(key)
-    fitted = fit.trace(fit_key, draw)
-    samples = {n: x for n, x in fitted.items() if x["type"] == "sample" and not is_factor(x)}
-    kept = {name: _coordinates(site) for name, site in samples.items()}
-    densities = {n: jnp.where(live(x), x["fn"].log_prob(x["value"]), 0) for n, x in samples.items()}
-    scored = {name: _any_coordinate(kept[name], live(site)) for name, site in samples.items()}
-    for name in [name for name in samples if _is_imputed(name, fitted)]:
-        source, imputed = name.removesuffix(IMPUTED), kept.pop(name)
-        data = kept[source]
-        there = True if data.where is None else data.where
-        kept[source] = Kept(
-            jnp.where(there, data.value, imputed.value), there | jnp.asarray(imputed.where)
-        )
-        # An event that is part data and part imputed has a pseudo-prior in its density.
-        densities[source] += densities.pop(name)
-        scored[source] ^= scored.pop(name)
-
-    trace = _rerun(new_run, Keep(kept), key, draw)
-    faults = {}
-    for name in kept:
-        message = (
-            f"site '{name}': the new run changes the density of an entry that was fitted, or no "
-            "longer reaches it, so it rewrites the past. Keep the old part of every argument as it "
-            "was, and carry the site's value in place of the data."
-        )
-        if name not in trace:
-            faults[message] = scored[name].any()
-            continue
-        site, old = trace[name], tuple(map(slice, scored[name].shape))
-        density = jnp.broadcast_to(site["fn"].log_prob(site["value"]), live(site).shape)[old]
-        is_same = jnp.isclose(
-            density, densities[name], _SAME_DENSITY, _SAME_DENSITY, equal_nan=True
-        )
-        faults[message] = (scored[name] & ~(is_same & live(site)[old])).any()
-    sites = {n: _entries(x) for n, x in trace.items() if x["type"] != "sample" or not is_factor(x)}
-    return Result(sites, _nan_faults(trace, kept) | faults)
+def is_nan_draw(site: Message) -> Mask:
+    value, fn = _value(site), site["fn"]
+    is_nan = jnp.isnan(value).any(range(value.ndim - fn.event_dim, value.ndim))
+    if fn.support.is_discrete:  # an integer drawn from a NaN is at most out of place
+        is_nan |= ~jnp.isfinite(fn.log_prob(site["value"])) | reads_nan(fn)
+    return is_nan
 
 
-def _any_coordinate(kept: Kept, reached: Mask) -> Mask:
-    return reached if kept.where is None else kept.where.any(range(reached.ndim, kept.where.ndim))
-
-
-def _nan_faults(trace: Trace, kept: Mapping[str, Kept]) -> OrderedDict[str, Mask]:
-    faults = OrderedDict()
-    for name, site in trace.items():
-        if site["type"] != "sample" or is_factor(site):
-            continue
-        value, is_drawn = _value(site), live(site)
-        if name in kept:
-            where = kept[name].where
-            where = jnp.ones(kept[name].value.shape, bool) if where is None else where
-            is_drawn &= ~padded(where, value.shape).all(range(is_drawn.ndim, value.ndim))
-        is_nan = jnp.isnan(value).any(range(is_drawn.ndim, value.ndim))
-        if site["fn"].support.is_discrete:  # an integer drawn from a NaN is at most out of place
-            is_nan |= ~jnp.isfinite(site["fn"].log_prob(site["value"])) | reads_nan(site["fn"])
-        message = (
-            f"site '{name}': a new draw is NaN, so the step has read padding or a gap. Carry the "
-            "value that numpyro.sample or sf.observe returns in place of the data, and give every "
-            "covariate a value wherever the new run can reach."
-        )
-        faults[message] = (is_drawn & is_nan).any()
-    return faults
+def add_nan_draws(faults: Faults, name: str, entries: Mask) -> None:
+    faults.add(
+        f"site '{name}': a new draw is NaN, at {{entry}}, so the step has read padding or a gap. "
+        "Carry the value that numpyro.sample or sf.observe returns in place of the data, impute a "
+        "gap that later steps read, and give every covariate a value wherever the run can reach.",
+        entries,
+    )
 
 
 def pointwise(fit: Fit, question: Question, key: Key, draw: Draw) -> Result:
     """Each observed entry's log density or a draw of it, given the past or the other entries."""
-    layout, sites, is_draw = fit.layout, {}, question == "one_step"
+    layout, sites, faults, is_draw = fit.layout, {}, Faults(), question == "one_step"
 
     def check(site: Message) -> None:
         if is_draw and _is_data(site):
@@ -238,4 +249,5 @@ def pointwise(fit: Fit, question: Question, key: Key, draw: Draw) -> Result:
             sites[name] = Entries(answers[DRAW].reshape(shape), reached)
         else:
             sites[name] = Entries(answers[LOG_DENSITY].reshape(reached.shape), reached)
-    return Result(sites)
+        _add_nan_densities(faults, name, jnp.isnan(sites[name].value) & ~(reached <= 0))
+    return Result(sites, faults)

@@ -10,16 +10,16 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpyro import handlers
 
-from scanflow._accelerate.study import Marker, Study
 from scanflow._compat.numpyro_internals import Message
 from scanflow._control.decoding import Model
-from scanflow._control.errors import warn
 from scanflow._ir.graph import Var, new_input, stage
 from scanflow._ir.trees import is_float, leaves_of
 from scanflow._marginal.accelerator import AsWritten
 from scanflow._sites.record import choices_of, full_shape
 from scanflow._tracing.frame import isolated
+from scanflow._tracing.study import Marker, Study
 from scanflow._types import Array, PyTree, Shape
+from scanflow._warn import warn
 
 
 class Survey(NamedTuple):
@@ -27,7 +27,7 @@ class Survey(NamedTuple):
     optional: set[str]  # those that can be summed out, and the params
     params: dict[str, PyTree]  # those at their initial values, with a `Var` for each array
     random_params: set[str]  # those of them that the seed decides
-    is_accelerated: bool
+    has_marginalised_sites: bool
 
     def checked(self, draws: Mapping[str, ArrayLike]) -> tuple[dict[str, np.ndarray], int]:
         """The draws of these latents, and how many there are."""
@@ -35,7 +35,7 @@ class Survey(NamedTuple):
             raise ValueError(
                 f"the draws lack the latent {', '.join(map(repr, missing))}, which is neither "
                 "summed nor integrated out. Pass all of `get_samples()`, and the model that was "
-                "fitted."
+                "fitted. Coordinates do not stand for their site; `Predictive` turns them into it."
             )
         found = {name: np.asarray(draws[name]) for name in self.shapes if name in draws}
         for name, values in found.items():
@@ -115,7 +115,7 @@ def survey(model: Model) -> Survey:
         graph, (seed, params) = stage(run)
     seeded = graph.descendants(leaves_of(seed, Var))
     random = {name for name, x in params.items() if not seeded.isdisjoint(leaves_of(x, Var))}
-    return Survey(shapes, optional, params, random, watcher.was_asked)
+    return Survey(shapes, optional, params, random, watcher.has_hidden_sites)
 
 
 def reached_by_chance(model: Model, names: list[str]) -> set[str]:

@@ -8,12 +8,13 @@ from numpyro.primitives import Messenger
 from scanflow._compat.numpyro_internals import Message
 from scanflow._sites.record import is_factor
 from scanflow._tracing.boundary import all_members
+from scanflow._tracing.flags import Flags
 
 
 def on_whole_data(model: Callable, /, *args: object, **kwargs: object) -> None:
     handler = _WholeData()
     try:
-        with handler:
+        with handler, Flags():  # which keeps run-time warnings out of the program
             model(*args, **kwargs)
     except (TypeError, ValueError) as error:
         for name in handler.batch_sizes:

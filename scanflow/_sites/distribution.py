@@ -118,6 +118,11 @@ class SiteDistribution(Distribution):
         return _blank, (type(self).__name__,), vars(self)
 
 
+def entries_of(fn: Distribution) -> Distribution:
+    """The user's distribution at every entry of a traced site, as `each_entry` takes it."""
+    return fn.entries if isinstance(fn, SiteDistribution) else fn
+
+
 def _plain(fn: Distribution) -> Distribution:
     """`fn` without the plates and masks around it, which offer no more than a density."""
     while type(fn) in (ExpandedDistribution, MaskedDistribution):

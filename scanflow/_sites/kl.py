@@ -14,7 +14,7 @@ from numpyro.distributions import Distribution, constraints, kl_divergence
 from scanflow._ir.trees import add_up, leaves_of, zero_unless
 from scanflow._predication.evaluate import call_where
 from scanflow._predication.guards import PathCondition
-from scanflow._sites.distribution import SiteDistribution
+from scanflow._sites.distribution import SiteDistribution, entries_of
 from scanflow._sites.layers import Branched, Reached, Stacked, Total, with_valid_parameters
 from scanflow._types import Array
 
@@ -22,7 +22,7 @@ from scanflow._types import Array
 def _site_kl(q: Distribution, p: Distribution) -> Array:
     """Analytic where both are live; elsewhere the difference of the densities of the draw."""
     sites = [fn for fn in (q, p) if isinstance(fn, SiteDistribution)]
-    analytic = _kl(*(fn.entries if isinstance(fn, SiteDistribution) else fn for fn in (q, p)))
+    analytic = _kl(entries_of(q), entries_of(p))
     masks = [site.live for site in sites if site.live is not None]
     if not masks:
         return analytic

@@ -149,7 +149,7 @@ class Wrapper(Distribution):
         return self.base_dist.support
 
 
-def _is_wrapper(fn: Distribution) -> bool:
+def is_wrapper(fn: Distribution) -> bool:
     """A subclass of one of NumPyro's may have any density."""
     kinds = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
     return type(fn) in kinds or isinstance(fn, Wrapper)
@@ -158,19 +158,19 @@ def _is_wrapper(fn: Distribution) -> bool:
 def is_masked_off(fn: Distribution) -> bool:
     """Whether `fn` is under `mask(False)`, as every site is under `Predictive`."""
     is_off = isinstance(fn, dist.MaskedDistribution) and mask_of(fn) is False
-    return is_off or (_is_wrapper(fn) and is_masked_off(fn.base_dist))
+    return is_off or (is_wrapper(fn) and is_masked_off(fn.base_dist))
 
 
 def masked_coordinates(fn: Distribution) -> Mask:
     """Where a `mask` among the wrappers of `fn` turns a coordinate of its value off."""
-    found = masked_coordinates(fn.base_dist) if _is_wrapper(fn) else jnp.array(False)
+    found = masked_coordinates(fn.base_dist) if is_wrapper(fn) else jnp.array(False)
     if isinstance(fn, dist.MaskedDistribution):
         return found | ~with_event_axes(jnp.asarray(mask_of(fn), bool), fn.event_dim)
     return found
 
 
 def unwrapped(fn: Distribution) -> Distribution:
-    while _is_wrapper(fn):
+    while is_wrapper(fn):
         fn = fn.base_dist
     return fn
 
@@ -187,24 +187,29 @@ def require_sampler(name: str, fn: Distribution) -> None:
         )
 
 
-def reads_nan(fn: Distribution, unless_masked: bool = False) -> Mask:
+def reads_nan(fn: Distribution) -> Mask:
     """The entries of a discrete law that have a NaN parameter, which its density need not show."""
+    return jnp.isnan(nan_parameters(fn))
 
-    def of_own(fn: Distribution) -> Mask:
-        found = jnp.zeros(fn.batch_shape, bool)
+
+def nan_parameters(fn: Distribution, unless_masked: bool = False) -> Array:
+    """For each entry, the NaN among its parameters, or 0."""
+
+    def of_own(fn: Distribution) -> Array:
+        found = jnp.zeros(fn.batch_shape)
         for name, value in vars(fn).items():
             constraint = fn.arg_constraints.get(name)
             if isinstance(value, Distribution):
-                inner = reads_nan(value, unless_masked)
+                inner = nan_parameters(value, unless_masked)
                 absorbed = fn.event_dim - value.event_dim if isinstance(fn, dist.Independent) else 0
-                own = inner.any(range(-absorbed, 0))
+                own = inner.sum(range(-absorbed, 0))
             elif constraint and not constraints.is_dependent(constraint) and value is not None:
-                own = jnp.isnan(value).any(range(-constraint.event_dim, 0))
+                own = where(jnp.isnan(value), value, 0).sum(range(-constraint.event_dim, 0))
             else:
                 continue
-            found |= own if fits(own.shape, fn.batch_shape) else False
+            found += own if fits(own.shape, fn.batch_shape) else 0
         is_masked = unless_masked and isinstance(fn, dist.MaskedDistribution)
-        return found & jnp.asarray(mask_of(fn), bool) if is_masked else found
+        return where(mask_of(fn), found, 0) if is_masked else found
 
     return each_number(fn, of_own)
 

@@ -36,8 +36,8 @@ class NoValue:
 
     def refuse(self, reader: str = "a later site") -> NoReturn:
         raise ValueError(
-            f"{self.what} depends on {self.sites}, which is being summed out, so it has no value "
-            f"that {reader} could use. {REMEDY}"
+            f"{self.what} depends on {self.sites}, which is being summed out or integrated out, "
+            f"so it has no value that {reader} could use. {REMEDY}"
         )
 
     def __bool__(self) -> NoReturn:

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
+from numpyro.distributions.constraints import Constraint
 
-from scanflow._compat import jax_internals, numpyro_internals
+from scanflow._compat import numpyro_internals
 from scanflow._compat.numpyro_internals import Handler, Message
 from scanflow._ir.trees import extend_to, where
 from scanflow._mode import InferenceMode, Method
 from scanflow._sites import kl, supports  # noqa: F401  (kl registers its rules)
 from scanflow._sites.distribution import SiteDistribution, named
-from scanflow._sites.layers import Total, reads_nan, with_event_axes
+from scanflow._sites.layers import Total, with_event_axes
 from scanflow._sites.no_value import is_valueless
 from scanflow._sites.pseudo_prior import PseudoPrior
 from scanflow._sites.record import Axis, Info, Site
@@ -38,6 +39,7 @@ class Details:
     axes: tuple[Axis, ...] = ()
     answers: Mapping[str, Array] = field(default_factory=dict)
     log_prob: Array | None = None  # of a site that is shown as deterministic, or its sum
+    support: Constraint | None = None  # of the same
     method: Method | None = None
     label: str = ""
 
@@ -52,7 +54,6 @@ class Finished(NamedTuple):
     answers: dict[str, Array]
     unread_log_prob: Array | None
     total: Array | None  # the density summed over time, for those who know no time
-    has_nan: Mask | None
 
 
 def details_of(site: Message) -> Details:
@@ -97,7 +98,7 @@ def finish(site: Site, mode: InferenceMode) -> Finished | None:
     if is_valueless(site.value) or (info.method == "marginalize" and mode.decoder is None):
         return None
     message = {**site.message, "value": site.value}
-    total = has_nan = None
+    total = None
     unread = site.unread_log_prob
     if info.is_sample:
         message |= _sample_fields(site)
@@ -115,33 +116,7 @@ def finish(site: Site, mode: InferenceMode) -> Finished | None:
                 # Funsor applies a scale that is a number itself.
                 is_scaled = scale is not None and (np.ndim(scale) or not mode.summing_trace)
                 total = (scale * log_prob if is_scaled else log_prob).sum(range(info.time_rank))
-        if info.reads_gaps and site.log_prob is not None:
-            is_nan = jnp.isnan(site.log_prob)
-            if site.support is not None and site.support.is_discrete:
-                hidden = reads_nan(site.fn, unless_masked=True)
-                is_nan |= hidden if site.live is None else hidden & site.live
-            has_nan = is_nan.any()
-    return Finished(info, message, site.live, site.gaps, site.answers, unread, total, has_nan)
-
-
-def check_gaps(sites: Sequence[Finished]) -> None:
-    """Raise if a NaN in concrete data has visibly reached a live density."""
-    for site in sites:
-        if site.has_nan is None or jax_internals.is_tracer(site.has_nan) or not site.has_nan:
-            continue
-        for source in sites:
-            name = source.info.name
-            if name in site.info.reads_gaps and _has_gaps(source):
-                raise ValueError(
-                    f"site '{name}' has gaps, and the NaN at one of them reaches the density of "
-                    f"'{site.info.name}'. Pass impute=True to sf.observe and carry the value that "
-                    "it returns, or keep the gaps out of the carry with jnp.where."
-                )
-
-
-def _has_gaps(site: Finished) -> bool:
-    value = site.message["value"]
-    return not jax_internals.is_tracer(value) and bool(np.isnan(value).any())
+    return Finished(info, message, site.live, site.gaps, site.answers, unread, total)
 
 
 def publish(site: Finished, traces: Sequence[Handler], mode: InferenceMode) -> None:
@@ -168,6 +143,7 @@ def publish(site: Finished, traces: Sequence[Handler], mode: InferenceMode) -> N
         info.axes,
         site.answers,
         log_prob if info.method else None,
+        site.message["fn"].support if info.method else None,
         info.method,
         info.label,
     )

@@ -56,11 +56,15 @@ class Notes:
     dead_key: Any = None
     plain_rank: int | None = None  # of the value, less any enumerated axes
     present: Mask | None = None  # the entries that are no gaps, for the sites of `observe`
-    may_stay_gap: bool = False  # in a replicate, which draws the gaps that it can
+    data: Any = None  # of `observe`, as the user passed them
+    stays_gap: Mask | None = None  # where it is drawn, but the step is to see a gap
+    is_gappy: bool = False  # a handler gave it data with masked or missing entries
     is_supplied: bool = False  # whether a handler outside the loop gave it a value
+    is_start: bool = False  # whether that handler is an init strategy
     method: Method | None = None
     label: str = ""  # its name in an accelerated model, whatever a `scope` outside makes of it
     bare_fn: Distribution | None = None  # before the handlers outside an accelerated model
+    answers: dict[str, Array] = field(default_factory=dict)  # as those of a `Site`
 
 
 def notes_of(message: Message) -> Notes:
@@ -78,6 +82,15 @@ class Axis(NamedTuple):
     @property
     def order(self) -> tuple[bool, str | None]:
         return self.reverse, self.first_site
+
+
+@dataclass(frozen=True, eq=False)
+class Flag:
+    """Something that can go wrong at run time."""
+
+    message: str
+    warns_at_once: bool = False  # also outside `jit`
+    is_heeded: Callable[[], bool] = lambda: False  # by the model itself, once it has been traced
 
 
 @dataclass(frozen=True)
@@ -101,19 +114,19 @@ class Info:
     axes: tuple[Axis, ...] = ()  # of the loops around it, outermost first
     is_pooled: bool = False  # a chain was integrated out of its density, which `fn` no longer gives
     is_misplaced: bool = False  # branches differ on which entries come before its own
-    is_data: bool = False  # an observed site of `observe`
-    reads_gaps: tuple[str, ...] = ()  # the sites of `observe` on whose data its law depends
+    is_data: bool = False  # an observed site whose data may have gaps
     method: Method | None = None
     label: str = ""
     # For a hidden chain's answers: the plates whose members have not yet taken each other's
     # evidence, and the sites whose evidence is in them already.
     open_plates: frozenset[int] | None = None
     covers: frozenset[str] = frozenset()
+    flag: Flag | None = None  # for a record that is no site, and says where that has happened
 
     @property
     def identity(self) -> Hashable:
         """Equal for the records of one site in several branches."""
-        return self.name, *map(id, self.observers)
+        return self.name, self.flag, *map(id, self.observers)
 
     def require_one_past(self) -> None:
         if self.is_misplaced:
@@ -205,6 +218,7 @@ def site_from_message(
         support = fn.support
 
     is_latent = not message["is_observed"] or notes.is_gibbs_state
+    is_data = notes.data is not None or notes.is_gappy
     was_drawn = message["kwargs"].get("rng_key") is not None
     given = notes.given if notes.given is not None or was_drawn else value
     rest["kwargs"] = {**message["kwargs"], "rng_key": None, "sample_shape": ()}
@@ -219,11 +233,12 @@ def site_from_message(
         choices=choices_of(fn) if is_latent else None,
         guide=notes.guide,
         dead_key=notes.dead_key,
-        is_data=notes.present is not None and message["is_observed"] and notes.method is None,
+        is_data=is_data and message["is_observed"] and notes.method is None,
         method=notes.method,
         label=notes.label,
     )
     site = Site(info, rest, value, None, fn, log_prob, support, message["scale"])
+    site = site._replace(answers=notes.answers)
     if notes.bare_fn is not None and log_prob is not None and notes.method in (None, "pack"):
         bare = notes.bare_fn.expand(batch_shape)
         if is_masked_off(fn):

@@ -43,6 +43,7 @@ def leave(kind: ExitKind, pred: Any, code: Any = 0, value: Flat | None = None) -
         frame.lined_up.append(LinedUp(decided, 0 if is_own and shape else None, shape))
 
     written = pred if kind == "continue" else None
+    pred = frame.context.decision(pred, "exit")
     # An exit is decided only where the code before it is live.
     pred, code = PathCondition(_any_live(frame), before.depth).guard(
         (pred, jnp.asarray(code, "int32"))

@@ -1,6 +1,6 @@
 """The state of one step, branch or function while it is being traced."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -14,6 +14,7 @@ from scanflow._compat import jax_internals, numpyro_internals
 from scanflow._compat.numpyro_internals import Handler, Message
 from scanflow._ir.flat import Flat
 from scanflow._ir.graph import new_input
+from scanflow._ir.marks import Role, mark
 from scanflow._mode import InferenceMode
 from scanflow._predication.guards import PathCondition
 from scanflow._sites.no_value import NoValue, ValuedSites
@@ -72,6 +73,17 @@ class Context:
         self.answers: dict[Hashable, Message] = {}
         # The assumptions that a trace of this body, or of one inside it, has shown to be false.
         self.disproved: set[Hashable] = set()
+        # Of the outermost primitive: whether it has exits or branches, and the users' series in it.
+        self.has_decisions = False
+        self.data: list[tuple[str, Tensor]] = []
+
+    def decision(self, value: Array, role: Role) -> Array:
+        """Note that `value` decides an exit or a branch."""
+        self.outermost.has_decisions = True
+        return mark(value, role) if self.mode.is_marked else value
+
+    def note_data(self, series: Iterable[tuple[str, Any]]) -> None:
+        self.outermost.data += [pair for pair in series if not jax_internals.is_tracer(pair[1])]
 
     def loops_under(self, handler: Handler | None) -> "list[Frame]":
         """The loops around this primitive that stand inside a real handler."""
@@ -234,8 +246,23 @@ def isolated() -> Iterator[None]:
         FRAMES[:] = frames
 
 
+def whole_series(value: object) -> object:
+    """All that `value` is at any step, if it is a row of a series; or else itself."""
+    for frame in reversed(FRAMES):
+        value = next((whole for row, whole in frame.series.values() if row is value), value)
+    return value
+
+
 def current_mode() -> InferenceMode:
     return FRAMES[-1].context.mode if FRAMES else InferenceMode.of(real_handlers())
+
+
+def no_value(what: str, sites: str, like: Shaped) -> NoValue:
+    """What stands for an array that depends on these hidden sites."""
+    trace = current_mode().constraining_trace
+    if trace is not None:  # so that `get_samples()` leaves it out
+        ValuedSites.watching(trace)
+    return NoValue(what, sites, jax.ShapeDtypeStruct(like.shape, like.dtype), spend)
 
 
 def spend(value: NoValue) -> None:

@@ -22,7 +22,9 @@ from numpyro.infer.reparam import NeuTraReparam
 
 from scanflow._compat import numpyro_internals
 from scanflow._compat.numpyro_internals import Handler, Message
+from scanflow._data import as_data
 from scanflow._ir.trees import leaves_of, where, zeros_of
+from scanflow._sites.gaps import as_support_type
 from scanflow._sites.record import NOTES, Notes, choices_of, full_shape, notes_of
 from scanflow._tracing import given
 from scanflow._tracing.frame import (
@@ -35,7 +37,7 @@ from scanflow._tracing.frame import (
     real_handler,
     real_handlers,
 )
-from scanflow._types import Array, Key
+from scanflow._types import Array, Key, Tensor
 
 _SITES = ("sample", "deterministic")
 # Under `infer_discrete`, the paths that loops take as given, by the `enum` handler of that call.
@@ -173,10 +175,12 @@ class _StepProxy(HandlerProxy):
 
     def _give_way(self, msg: Message) -> None:
         """A site whose value a handler supplies is that value, and is not accelerated."""
-        if NOTES in msg and msg[NOTES].method is not None:
-            self.frame.context.outermost.disproved.add(released(msg[NOTES].label))
+        notes = notes_of(msg)
+        notes.is_start = numpyro_internals.init_strategy_of(self.real) is not None
+        if notes.method is not None and not notes.is_start:
+            self.frame.context.outermost.disproved.add(released(notes.label))
             raise Retrace
-        notes_of(msg).is_supplied = True
+        notes.is_supplied = True
 
     def _reparameteriser(self, msg: Message) -> object:
         if not isinstance(self.real, handlers.reparam):
@@ -276,8 +280,11 @@ class _StepProxy(HandlerProxy):
                 lambda old, new: self._merged(old, new, name), before["value"], supplied
             )
             return
-        value, applies = given.step_value(supplied, planned_shape(before), self.loops, name)
         notes = msg[NOTES] = copy.copy(notes_of(msg))  # `do` shares it with a copy of the message
+        if not isinstance(supplied, (jax.Array, int, float)):
+            supplied, notes.is_gappy = self._as_data(msg)
+        value, applies = given.step_value(supplied, planned_shape(before), self.loops, name)
+        value = as_support_type(msg["fn"], jnp.asarray(value)) if notes.is_gappy else value
         notes.unconstrained, notes.is_summed_out = None, False
         if isinstance(self.real, handlers.replay):
             notes.guide = self.real.trace[name]["fn"]
@@ -298,6 +305,17 @@ class _StepProxy(HandlerProxy):
             msg["kwargs"]["rng_key"] = key_for(request.key, name, self.loops)
         else:
             msg["value"] = self._undrawn_tail(name, value, msg["is_observed"])
+
+    def _as_data(self, msg: Message) -> tuple[Tensor, bool]:
+        """A supplied value as an array, and whether it has gaps, which no live entry may read."""
+        value, what = msg["value"], f"the value given to site '{msg['name']}'"
+        if isinstance(value, np.ma.MaskedArray) and not msg["is_observed"]:
+            # `Posterior` masks dead draws, and a discrete latent must stay an integer.
+            value = value if value.dtype.kind == "f" else value.data
+        data = as_data(value, what)
+        has_gaps = msg["is_observed"] and data is not value and bool(np.isnan(data).any())
+        self.frame.context.note_data([(what, data)] * has_gaps)
+        return data, has_gaps
 
     def _merged(self, old: Array, supplied: Any, name: str) -> Array:
         value, applies = given.step_value(supplied, np.shape(old), self.loops, name)

@@ -12,6 +12,7 @@ from scanflow._compat import jax_internals, numpyro_internals
 from scanflow._compat.numpyro_internals import Handler, Message
 from scanflow._ir.compiled import compiled
 from scanflow._ir.graph import Graph, Var, stage
+from scanflow._ir.marks import bracketed
 from scanflow._ir.trees import (
     Template,
     extend_to,
@@ -28,7 +29,7 @@ from scanflow._predication.gates import any_live
 from scanflow._predication.guards import PathCondition, drop_needless_guards
 from scanflow._sites.layers import Reached, with_event_axes
 from scanflow._sites.no_value import NoValue
-from scanflow._sites.publish import Finished, check_gaps, finish, publish
+from scanflow._sites.publish import Finished, finish, publish
 from scanflow._sites.record import (
     Site,
     full_shape,
@@ -38,11 +39,13 @@ from scanflow._sites.record import (
     with_enumerated_axes,
 )
 from scanflow._sites.supports import with_plain_bounds
-from scanflow._tracing import masks
+from scanflow._tracing import masks, nans
 from scanflow._tracing.boundary import Backstop, Boundary, ask_outside
 from scanflow._tracing.elements import check_square_leaves, locate_elements
 from scanflow._tracing.exits import leave
+from scanflow._tracing.flags import raise_flag
 from scanflow._tracing.frame import FRAMES, Context, Exit, Frame, Observed, Retrace, both, spend
+from scanflow._tracing.guides import check_guide
 from scanflow._tracing.proxies import SITE_REMEDY, Collector, proxies_for
 from scanflow._types import Array, Mask, Tensor
 
@@ -304,18 +307,28 @@ def conclude(
 ) -> T:
     """Do all of a primitive's arithmetic as one program, and pass on its sites and its exits."""
 
-    def with_messages() -> tuple[Outcome[T], list[Finished | None]]:
-        result, sites, exits = compute()
-        finished = [finish(site, context.mode) if _traces_of(site) else None for site in sites]
-        # A site that goes no further is no result of the program.
-        rest = [x if FRAMES else Site(x.info, {}, None) for x in sites]
-        return Outcome(result, rest, exits), finished
+    mode = context.mode
+    looks_for_nan = not FRAMES and not jax_internals.is_staging()
 
-    (result, sites, exits), messages = compiled(with_messages)
-    check_gaps([message for message in messages if message is not None])
+    def with_messages() -> tuple[Outcome[T], list[Finished | None], Mask | None]:
+        result, sites, exits = compute()
+        finished = [finish(site, mode) if _traces_of(site) else None for site in sites]
+        has_nan = nans.any_density(sites, mode) if looks_for_nan else None
+        # A site that goes no further is no result of the program.
+        rest = [x if FRAMES or x.info.flag else Site(x.info, {}, None) for x in sites]
+        return Outcome(result, rest, exits), finished, has_nan
+
+    with bracketed() if mode.is_marked and not FRAMES else nullcontext():
+        (result, sites, exits), messages, has_nan = compiled(with_messages)
+    if has_nan is not None and not jax_internals.is_tracer(has_nan) and has_nan:
+        nans.raise_if_from_data(context, lambda: compute().sites)
+    if not FRAMES:
+        check_guide(context, [message for message in messages if message is not None])
     for site, message in zip(sites, messages, strict=True):
+        if site.info.flag is not None and not FRAMES:
+            raise_flag(site.info.flag, site.value)
         if message is not None:
-            publish(message, _traces_of(site), context.mode)
+            publish(message, _traces_of(site), mode)
         waiting = [o.handler for o in site.info.observers if isinstance(o, Collector)]
         if waiting:
             FRAMES[-1].require_current(f"site '{site.info.name}'", SITE_REMEDY)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -21,11 +20,10 @@ from scanflow._marginal.discrete.summation import Summand, Summation
 from scanflow._marginal.discrete.tables import Grid
 from scanflow._marginal.terms import PROBABILITY, wants_expectations
 from scanflow._sites import supports
-from scanflow._sites.no_value import NoValue, ValuedSites
 from scanflow._sites.publish import with_dead_entries
 from scanflow._sites.record import LAST_STATE, Site
 from scanflow._strategies.run import Results
-from scanflow._tracing.frame import Context, Retrace, real_handler, spend
+from scanflow._tracing.frame import Context, Retrace, no_value, real_handler
 from scanflow._tuning import tuning
 from scanflow._types import Array, Shaped
 
@@ -126,14 +124,8 @@ class DiscreteChain(Chain):
         return super().detach(replace(loop, outputs=loop.outputs._replace(sites=sites)))
 
     def absent(self, what: str, like: Shaped, is_last: bool = False) -> Array:
-        trace = self.context.mode.constraining_trace
-        if trace is not None:  # so that `get_samples()` leaves it out
-            ValuedSites.watching(trace)
-        what, kind = (
-            f"{what} of {self.context.primitive}",
-            jax.ShapeDtypeStruct(like.shape, like.dtype),
-        )
-        return NoValue(what, quoted(self.names), kind, spend)  # type: ignore[return-value]
+        what = f"{what} of {self.context.primitive}"
+        return no_value(what, quoted(self.names), like)  # type: ignore[return-value]
 
     def finish(self, results: Results, stacks: Stacks) -> Stacks:
         summands = self._summands()

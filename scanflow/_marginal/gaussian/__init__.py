@@ -41,10 +41,11 @@ from scanflow._marginal.terms import (
 )
 from scanflow._predication.guards import PathCondition
 from scanflow._sites.gaps import Marginal, observed_factor
+from scanflow._sites.masked import scored_entries
 from scanflow._sites.normal import NormalForm
 from scanflow._sites.record import Site
 from scanflow._strategies.run import Results
-from scanflow._tracing.frame import FRAMES, Frame
+from scanflow._tracing.frame import FRAMES, Frame, real_handler
 from scanflow._tracing.proxies import key_for
 from scanflow._types import Array, Key, PyTree
 
@@ -73,7 +74,7 @@ class GaussianChain(NormalChain):
         mask = (frame.condition if frame.is_loop else on_entry).mask
         if mask is not None and mask.size > 1:
             reason = "an element-wise exit or branch surrounds its loop; use sf.map for the members"
-            self.accelerator.refuse(frame.context, dict.fromkeys(self.names, reason))
+            self.refuse(frame.context, dict.fromkeys(self.names, reason))
 
     def obstacles(self, obstacles: Obstacles) -> dict[str, str]:
         reasons = obstacles.for_marginalizing(self.readers)
@@ -82,6 +83,13 @@ class GaussianChain(NormalChain):
         for _, site, term in [*self.latents.values(), *self.readers]:
             if term.whole in summed or site.info.enumerated_rank:
                 return dict.fromkeys(self.names, DEPENDS_ON_SUM) | reasons
+        # The chain's density is one number, so a trace must see all its sites or none.
+        outside = set(map(real_handler, self.context.handlers))
+        sites = [place.site.info for place in [*self.latents.values(), *self.readers]]
+        seen = {x.name: outside.intersection(map(real_handler, x.observers)) for x in sites}
+        for name, traces in seen.items():
+            if len(traces) < max(map(len, seen.values())):
+                return dict.fromkeys(self.names, f"a handler blocks '{name}'") | reasons
         return reasons
 
     def read_values(self) -> list[tuple[Var, bool]]:
@@ -176,9 +184,7 @@ class GaussianChain(NormalChain):
             for place, site, answers in zip(
                 self.readers, readers, self._about_readers(inputs, steps, pinned), strict=True
             ):
-                live = jnp.broadcast_to(
-                    True if site.live is None else site.live, site.log_prob.shape
-                )
+                live = jnp.broadcast_to(scored_entries(site.fn, site.live), site.log_prob.shape)
                 self._answer(sites, place, answers | {PROBABILITY: live.astype(float)})
         about_latents = self._about_latents(steps, pinned) if steps else {}
         for i, place in enumerate(self.latents.values()):

@@ -1,0 +1,218 @@
+"""A forecast for one draw, and the checks that its arguments only extend those of the fit."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from numpyro.distributions import Distribution, constraints
+
+from scanflow._accelerate.arguments import Arguments
+from scanflow._compat.numpyro_internals import Message
+from scanflow._control.observe import IMPUTED
+from scanflow._ir.trees import extend_to
+from scanflow._posterior import padding, runs
+from scanflow._posterior.faults import Faults
+from scanflow._posterior.keeping import GIVEN, IS_GIVEN, Keep, Kept, padded
+from scanflow._posterior.padding import Reading
+from scanflow._posterior.runs import Draw, Entries, Fit, Result, Trace
+from scanflow._sites.distribution import entries_of
+from scanflow._sites.layers import each_entry, unwrapped
+from scanflow._sites.publish import details_of, live
+from scanflow._sites.record import full_shape, is_factor, notes_of
+from scanflow._types import Array, Key, Mask
+
+# The same entry is scored by two programs, which round differently.
+_SAME_DENSITY = 1e-3
+_SAME_MEAN = 1e-2  # in standard deviations
+
+
+class _Past(NamedTuple):
+    """A sample site as it was in the fit, with its imputed entries."""
+
+    site: Message
+    kept: Kept
+    density: Array
+    is_scored: Mask
+
+
+def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> Result:
+    fit_key, key = jax.random.split(key)
+    fitted, faults = fit.trace(fit_key, draw)
+    past = _past_of(fitted)
+
+    def new_run(arguments: Arguments) -> Reading[tuple[Result, Faults]]:
+        keep = Keep({name: x.kept for name, x in past.items()}, is_forecast=True)
+        trace, flags = runs.rerun(
+            partial(fit.model, *arguments[0], **arguments[1]), keep, key, draw
+        )
+        return _outcome(trace, flags, keep, past)
+
+    def old_run() -> object:
+        return runs.densities(fit.as_written(fit_key, runs.values_of(fitted) | draw)[0])
+
+    ((sites, causes), effects), readers = padding.run(new_run, arguments, old_run, fit[1:3])
+    faults.update(causes)
+    for name, entries in readers.items():
+        faults.add(
+            f"site '{name}': the law of {{entry}}, which is drawn, reads padding. Carry the value "
+            "that numpyro.sample or sf.observe returns in place of the data, and give every "
+            "covariate a value wherever the new run can reach.",
+            entries,
+        )
+    faults.update(effects)
+    return Result(sites, faults)
+
+
+def _past_of(fitted: Trace) -> dict[str, _Past]:
+    past = {}
+    for name, site in fitted.items():
+        if site["type"] == "sample" and not is_factor(site):
+            kept, reached = runs.coordinates(site), live(site)
+            density = jnp.where(reached, site["fn"].log_prob(site["value"]), 0)
+            is_scored = reached if kept.where is None else _any_coordinate(kept.where, reached)
+            past[name] = _Past(site, kept, density, is_scored)
+    for name in [name for name in past if _is_imputed(name, fitted)]:
+        imputed, data = past.pop(name), past[name.removesuffix(IMPUTED)]
+        there = True if data.kept.where is None else data.kept.where
+        value = jnp.where(there, data.kept.value, imputed.kept.value)
+        past[name.removesuffix(IMPUTED)] = _Past(
+            data.site,
+            Kept(value, there | jnp.asarray(imputed.kept.where), None, data.kept.masked),
+            data.density + imputed.density,
+            # An event that is part data and part imputed has a pseudo-prior in its density.
+            data.is_scored ^ imputed.is_scored,
+        )
+    return past
+
+
+def _is_imputed(name: str, trace: Trace) -> bool:
+    source = trace.get(name.removesuffix(IMPUTED))
+    return name.endswith(IMPUTED) and source is not None and details_of(source).gaps is not None
+
+
+def _any_coordinate(coordinates: Mask, like: Mask) -> Mask:
+    return coordinates.any(range(like.ndim, coordinates.ndim))
+
+
+def _outcome(
+    trace: Trace, flags: Faults, keep: Keep, past: Mapping[str, _Past]
+) -> Reading[tuple[Result, Faults]]:
+    """The result with the faults that padding cannot cause, and those that it can."""
+    sites, causes, effects = {}, Faults(), Faults()
+    laws, stale = {}, []
+    for name, site in trace.items():
+        if site["type"] != "sample":
+            sites[name] = runs.entries(site)
+        elif not is_factor(site):
+            value, counts = runs.entries(site)
+            counts = jnp.broadcast_to(extend_to(counts, value.ndim), value.shape)
+            is_kept, was_gap, was_masked = _old_masks(past.get(name), value)
+            is_nan = runs.is_nan_draw(site)
+            # A gap whose covariate is missing too has no law, and stays a gap.
+            sites[name] = Entries(value, counts & ~(was_gap & extend_to(is_nan, value.ndim)))
+            is_drawn = _any_coordinate(counts & ~is_kept & ~was_gap, is_nan)
+            runs.add_nan_draws(effects, name, is_drawn & is_nan)
+            laws[name] = (
+                site["fn"].log_prob(site["value"]),
+                _any_coordinate(counts & ~is_kept, is_nan),
+            )
+
+            is_given = _check_data(causes, site, counts, past.get(name))
+            if name in keep.data and keep.data[name].shape == value.shape:
+                is_as_fitted = (is_kept & is_given) | was_gap | (was_masked & ~counts)
+                stale.append((keep.data[name], extend_to(live(site), value.ndim) & ~is_as_fitted))
+    for name, old in past.items():
+        effects.add(
+            f"site '{name}': the new run changes the law of {{entry}}, which was fitted, or no "
+            "longer reaches it, so it rewrites the past. Keep the old part of every argument as it "
+            "was, and carry the site's value in place of the data.",
+            old.is_scored & ~_has_same_law(trace[name], old) if name in trace else old.is_scored,
+        )
+    effects.update(flags)
+    return Reading((Result(sites, causes), effects), laws, stale, keep.series)
+
+
+def _old_masks(past: _Past | None, like: Array) -> list[Mask]:
+    """Over the coordinates of the new run: those that were scored, gaps, and masked in the fit."""
+    if past is None:
+        return [jnp.zeros(like.shape, bool)] * 3
+    value, where, gaps, masked = past.kept
+    masks = [True if where is None else where, *(False if x is None else x for x in (gaps, masked))]
+    return [padded(jnp.broadcast_to(mask, value.shape), like.shape) for mask in masks]
+
+
+def _check_data(faults: Faults, site: Message, counts: Mask, past: _Past | None) -> Mask:
+    """Object to data that the fit did not have. The result is where the site was given any."""
+    answers = details_of(site).answers or notes_of(site).answers
+    if GIVEN not in answers:
+        return jnp.zeros_like(counts)
+    data, is_given = (answers[key].reshape(counts.shape) for key in (GIVEN, IS_GIVEN))
+    is_given, is_old, had_data = is_given > 0, jnp.zeros_like(counts), jnp.zeros_like(counts)
+    if past is not None and past.site["is_observed"]:
+        old = runs.coordinates(past.site)
+        had_data, was_gap, _ = _old_masks(past._replace(kept=old), data)
+        # What a dead or masked entry held may be there still: the fit ignored it too.
+        is_within = padded(jnp.ones(old.value.shape, bool), data.shape)
+        is_old = is_within & ~was_gap & jnp.isclose(data, padded(old.value, data.shape), 1e-6, 0)
+    name = site["name"]
+    faults.add(
+        f"site '{name}': a forecast takes the data of the fit, extended by gaps, but {{entry}} "
+        "holds a new value, which it would ignore. Mark what is to be drawn with NaN, or with "
+        "`missing` in sf.observe. To take new data in, fit the model to them.",
+        counts & is_given & ~is_old,
+    )
+    faults.add(
+        f"site '{name}': {{entry}} had data in the fit and is a gap now, but the draws have seen "
+        "those data. Pass them all, or none. To forecast from an earlier origin, fit the model to "
+        "the data before it.",
+        counts & had_data & ~is_given & (counts & had_data & is_given).any(),
+    )
+    return is_given
+
+
+def _has_same_law(site: Message, past: _Past) -> Mask:
+    """By its density; or by its mean and variance, since that of a large value rounds badly."""
+    old = tuple(map(slice, past.is_scored.shape))
+    density = jnp.broadcast_to(site["fn"].log_prob(site["value"]), live(site).shape)[old]
+    is_same = jnp.isclose(density, past.density, _SAME_DENSITY, _SAME_DENSITY)
+    with suppress(NotImplementedError):
+        (mean, variance), (new_mean, new_variance) = _moments(past.site), _moments(site)
+        new_mean, new_variance = (
+            x[tuple(map(slice, mean.shape))] for x in (new_mean, new_variance)
+        )
+        allowed = jnp.maximum(_SAME_MEAN * jnp.sqrt(variance), _rounding(past, mean))
+        is_close = jnp.abs(new_mean - mean) <= allowed
+        is_close &= jnp.isclose(new_variance, variance, _SAME_DENSITY, 0)
+        is_same |= ~_any_coordinate(~is_close, is_same) & (density != 0)
+    return is_same & live(site)[old]
+
+
+def _moments(site: Message) -> tuple[Array, Array]:
+    def read(name: str, fn: Distribution) -> Array:
+        return jnp.broadcast_to(getattr(unwrapped(fn), name), fn.shape()).astype(float)
+
+    fn, shape = entries_of(site["fn"]), full_shape(site)
+    mean, variance = (each_entry(fn, partial(read, name)) for name in ("mean", "variance"))
+    return jnp.broadcast_to(mean, shape), jnp.broadcast_to(variance, shape)
+
+
+def _rounding(past: _Past, mean: Array) -> Array:
+    """How far apart two runs can be, if each step rounds the state that sets this mean."""
+    times = [i for i, axis in enumerate(details_of(past.site).axes) if not axis.is_map]
+    size = jnp.where(extend_to(past.is_scored, mean.ndim), jnp.abs(mean), 0)
+    size = size.max(times, keepdims=True, initial=0)
+    if _support_of_one(past.site) is not constraints.real:  # the state is most likely its log
+        size *= 1 + jnp.log1p(size)
+    steps = math.prod(mean.shape[axis] for axis in times)
+    return size * jnp.finfo(mean.dtype).eps * (2 + math.sqrt(steps))
+
+
+def _support_of_one(site: Message) -> constraints.Constraint:
+    support = site["fn"].support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support

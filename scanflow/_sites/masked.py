@@ -1,0 +1,53 @@
+"""The entries of a site that are reached, and that `handlers.mask` keeps out of the density."""
+
+import jax.numpy as jnp
+from numpyro.distributions import Distribution, MaskedDistribution
+
+from scanflow._compat.numpyro_internals import mask_of
+from scanflow._sites.distribution import entries_of
+from scanflow._sites.gaps import Completion
+from scanflow._sites.layers import (
+    Branched,
+    Reached,
+    Stacked,
+    each_entry,
+    is_masked_off,
+    is_wrapper,
+    masked_coordinates,
+    unwrapped,
+)
+from scanflow._types import Mask
+
+
+def masked_entries(fn: Distribution, is_latent: bool) -> Mask | None:
+    """A mask with the shape of the site's value, or None if it has no mask.
+
+    A latent under `mask(False)` is not among them: that is NumPyro's way to write a flat prior.
+    """
+
+    def of_own(fn: Distribution) -> Mask:
+        found = masked_coordinates(fn) & (not (is_latent and is_masked_off(fn)))
+        if isinstance(core := unwrapped(fn), Completion):  # its other coordinates are data
+            found |= ~core.marginal.missing
+        return jnp.broadcast_to(found, fn.shape())
+
+    fn = entries_of(fn)
+    return each_entry(fn, of_own) if _has_mask(fn) else None
+
+
+def scored_entries(fn: Distribution, live: Mask | None) -> Mask:
+    """The entries of an observed site that are live, and have a coordinate that is not masked."""
+    masked, live = masked_entries(fn, is_latent=False), jnp.asarray(True if live is None else live)
+    return live if masked is None else live & ~masked.all(range(-fn.event_dim, 0))
+
+
+def _has_mask(fn: Distribution) -> bool:
+    if isinstance(fn, Stacked):
+        return _has_mask(fn.template.skeleton)
+    if isinstance(fn, Branched):
+        return any(map(_has_mask, fn.options))
+    if isinstance(fn, Reached):
+        return _has_mask(fn.base)
+    if isinstance(fn, MaskedDistribution) and mask_of(fn) is not True:
+        return True
+    return _has_mask(fn.base_dist) if is_wrapper(fn) else isinstance(fn, Completion)
