@@ -20,7 +20,7 @@ from scanflow._ir.flat import flatten
 from scanflow._ir.trees import fits, type_name, zero_unless, zeros_of
 from scanflow._sites.record import Flag
 from scanflow._tracing.flags import Flags, raise_flag
-from scanflow._tracing.frame import current_mode, real_handlers
+from scanflow._tracing.frame import FRAMES, current_mode, real_handlers
 from scanflow._tracing.masks import as_predicate
 from scanflow._tracing.writes import Writes, write_rows
 from scanflow._types import Array, Mask, PyTree
@@ -110,8 +110,7 @@ class Buffer:
     @property
     def overflowed(self) -> jax.Array:
         """Whether an append has ever found the buffer full."""
-        for handler in real_handlers()[:1]:
-            _asked.setdefault(handler, Event()).set()
+        _question_of_this_run().set()
         return self._has_overflowed
 
     @property
@@ -129,12 +128,11 @@ class Buffer:
             for x, row in zip(slots.leaves, rows, strict=True)
         ]
         if _is_in_inference():
-            asked = _asked.setdefault(real_handlers()[0], Event())
             message = (
                 f"an sf.Buffer overflowed its capacity of {self.capacity}, and dropped items. Give "
                 "it a larger one, or have the model read `overflowed`."
             )
-            flag = Flag(message, is_heeded=asked.is_set)
+            flag = Flag(message, is_heeded=_question_of_this_run().is_set)
             raise_flag(flag, when & (self._appended >= self.capacity))
         grown = replace(self, data=slots._replace(leaves=data).tree())
         return grown._with(appended=self._appended + when.astype("int32"))
@@ -188,6 +186,11 @@ class Buffer:
                 )
         pairs = zip(rows.leaves, slots.leaves, strict=True)
         return [jnp.broadcast_to(row.astype(slot.dtype), slot.shape[1:]) for row, slot in pairs]
+
+
+def _question_of_this_run() -> Event:
+    stack = FRAMES[0].context.handlers if FRAMES else real_handlers()
+    return _asked.setdefault(stack[0], Event()) if stack else Event()
 
 
 def _is_in_inference() -> bool:

@@ -42,7 +42,8 @@ def as_numpy(value: Any) -> np.ndarray | None:
             return np.where(is_gap, np.nan, array).astype(float)
         except (TypeError, ValueError):
             return None
-    if not (array.dtype == bool or jax.dtypes.issubdtype(array.dtype, np.number)):
+    is_number = jax.dtypes.issubdtype(array.dtype, np.number) and array.dtype.kind != "m"
+    if not (is_number or array.dtype == bool):
         return None
     return np.where(is_gap, np.nan, array) if is_gap.any() else array
 

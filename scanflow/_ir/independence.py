@@ -96,8 +96,8 @@ def _follow(graph: Graph, node: Node, inputs: list[Owners]) -> Sequence[Owners] 
         axis = params["axis" if "axis" in params else "dimension"]
         return [_spread(reduce(_join, inputs), [axis])] * count
     if node.has(Trait.MATRIX):
-        batch = reduce(_join, (along(x, range(inputs[0].ndim - 2, x.ndim)) for x in inputs))
-        batch = batch.reshape(inputs[0].shape[:-2])
+        shape = inputs[0].shape[:-2]
+        batch = reduce(_join, (along(x, range(len(shape), x.ndim)).reshape(shape) for x in inputs))
         return [
             batch.reshape(batch.shape + (1,) * (len(v.shape) - batch.ndim)) for v in node.outputs
         ]

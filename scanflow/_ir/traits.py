@@ -80,8 +80,8 @@ _GROUPS = {
         "iota_2x32_shape scanflow_input scanflow_probe"
     ),
     _CHEAP: (
-        "random_gamma random_gamma_grad random_poisson polynomial reduce reduce_window "
-        "reduce_window_max reduce_window_min scatter-max scatter-min scatter-mul"
+        "random_gamma random_gamma_grad random_poisson polynomial reduce_window_max "
+        "reduce_window_min scatter-max scatter-min scatter-mul"
     ),
     Trait.RUNS_DEAD | Trait.BILINEAR: "dot_general conv_general_dilated",
     Trait.RUNS_DEAD | Trait.STEADY: "fft",

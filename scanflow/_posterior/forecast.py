@@ -23,7 +23,7 @@ from scanflow._sites.distribution import entries_of
 from scanflow._sites.layers import each_entry, unwrapped
 from scanflow._sites.publish import details_of, live
 from scanflow._sites.record import full_shape, is_factor, notes_of
-from scanflow._types import Array, Key, Mask
+from scanflow._types import Array, Key, Mask, Tensor
 
 # The same entry is scored by two programs, which round differently.
 _SAME_DENSITY = 1e-3
@@ -94,8 +94,8 @@ def _is_imputed(name: str, trace: Trace) -> bool:
     return name.endswith(IMPUTED) and source is not None and details_of(source).gaps is not None
 
 
-def _any_coordinate(coordinates: Mask, like: Mask) -> Mask:
-    return coordinates.any(range(like.ndim, coordinates.ndim))
+def _any_coordinate(coordinates: Tensor, like: Mask) -> Mask:
+    return jnp.any(coordinates, range(like.ndim, coordinates.ndim))
 
 
 def _outcome(

@@ -17,7 +17,7 @@ from scanflow._sites.record import Notes, full_shape, is_factor, notes_of
 from scanflow._tracing import given
 from scanflow._tracing.frame import FRAMES, Frame, StepHandler, both, whole_series
 from scanflow._tracing.proxies import planned_shape
-from scanflow._types import Array, Mask, Shape
+from scanflow._types import Array, Mask, Shape, Tensor
 
 # The answers that say what data a site was given, and which of its coordinates they cover.
 GIVEN, IS_GIVEN = "given", "is given"
@@ -28,7 +28,7 @@ class Kept(NamedTuple):
     """What a site held in the fit. The masks have the shape of the value."""
 
     value: Array
-    where: Mask | None  # the coordinates that were live and scored; None for all
+    where: Tensor | None  # the coordinates that were live and scored; None for all
     gaps: Mask | None = None  # those that were reached and had no data
     masked: Mask | None = None  # those that were reached under `handlers.mask`
 
@@ -60,7 +60,7 @@ class Keep(StepHandler):
         super().__init__()
         self._kept, self.is_forecast = kept, is_forecast
         self.data: dict[str, Array] = {}
-        self.series: dict[str, list[Array]] = {}
+        self.series: dict[str, list[Tensor]] = {}
 
     def process_step(self, msg: Message, loops: list[Frame]) -> None:
         if msg["type"] != "sample" or is_factor(msg):
@@ -112,7 +112,7 @@ class Keep(StepHandler):
         whole = (*(loop.context.length or 0 for loop in loops), *step_shape)
         _check_covers(msg, kept.value.shape, whole)
         if kept.where is None and kept.value.shape != whole:
-            kept = kept._replace(where=jnp.ones(kept.value.shape, bool))
+            kept = kept._replace(where=np.ones(kept.value.shape, bool))
 
         def row(array: Array) -> Array:
             if not loops:

@@ -87,7 +87,8 @@ def test_derivatives_at_exits_of_every_depth(target, float64):
 @jax.jit(static_argnums=2)
 def growth_and_derivatives(rate, target, max_steps):
     def grow(rate):
-        return sf.while_loop(lambda x: x < target, lambda x: x * rate, 1.0, max_steps=max_steps)
+        options = {"max_steps": max_steps, "with_status": True}
+        return sf.while_loop(lambda x: x < target, lambda x: x * rate, 1.0, **options)[0]
 
     return grow(rate), jax.grad(grow)(rate), jax.jacfwd(grow)(rate), jax.hessian(grow)(rate)
 

@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from contextlib import contextmanager
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +11,12 @@ import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers, sample
 from scipy import stats
+from support.compilations import counting
 
 import scanflow as sf
 from scanflow._ir import compiled
 
 XS = np.array([0.5, 1.5, np.nan], "float32")
-_compiled = []
-jax.monitoring.register_event_duration_secs_listener(
-    lambda event, *_, **details: _compiled.extend(
-        [details] * event.endswith("backend_compile_duration")
-    )
-)
-
-
-@contextmanager
-def counting():
-    _compiled.clear()
-    yield _compiled
 
 
 def total(transform, xs=XS):

@@ -91,7 +91,7 @@ def test_affinity(fn, expected):
 
 def test_a_primitive_that_no_table_lists_is_unsafe():
     (node,) = graph_of(lambda x: jax.ffi.ffi_call("unknown", x)(x), jnp.ones(N)).nodes
-    assert traits_of(node.name) is Trait.NONE and node.is_costly and not node.runs_dead
+    assert traits_of(node.eqn) is Trait.NONE and node.is_costly and not node.runs_dead
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,7 @@ CASES = [
     ("favour_depth", hidden_markov, True, {}),
     ("most_written_out", level, 0, {}),
     ("most_unrolled", level, 0, {}),
+    ("largest_rounding", level, 0, {}),
     ("most_pairings", two_lags, 0, {}),
 ]
 

@@ -170,8 +170,8 @@ def test_draws_of_something_else(draws, message):
     ("y", "message"),
     [
         (Y[:3], "'y'.*at least as long"),
-        (np.r_[Y + 1, 0], "'y'.*rewrites the past"),
-        (np.r_[Y, NAN, NAN], "'y'.*NaN"),
+        (np.r_[Y + 1, 0], "'y'.*holds a new value"),
+        (np.r_[Y, NAN, NAN], "'y'.*read padding"),
     ],
 )
 def test_a_forecast_that_is_no_extension_of_the_fit(y, message):

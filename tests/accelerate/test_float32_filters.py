@@ -1,0 +1,162 @@
+"""A marginalised chain in float32, at any level and noise, against a Kalman filter in float64."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_allclose
+from numpyro import plate, sample
+from numpyro.infer.util import log_density
+from scipy import stats
+
+import scanflow as sf
+from scanflow._tuning import tuned, tuning
+
+LENGTH = 200
+
+
+class Chain(NamedTuple):
+    """`x = moves @ x + drift`, with a shock to `x[0]`; `y = loadings @ x + offset`."""
+
+    moves: np.ndarray
+    loadings: np.ndarray
+    start: np.ndarray  # like the next two, in units of the level
+    drift: float = 0
+    offset: float = 0
+
+
+def f4(*rows):
+    return np.array(rows, "f4")
+
+
+CHAINS = {
+    "walk": Chain(f4([1]), f4([1]), f4(1)),
+    "reverting": Chain(f4([0.9]), f4([1]), f4(1), drift=0.1),
+    "offset": Chain(f4([0.9]), f4([1]), f4(0), offset=1),
+    "two gauges": Chain(f4([1]), f4([1], [0.7]), f4(1)),
+    "trend": Chain(f4([1, 0], [1, 1]), f4([0, 1]), f4(0, 1)),
+    "lags": Chain(f4([0.7, 0.3], [1, 0]), f4([1, 0]), f4(1, 1)),
+}
+
+
+def at_level(chain, level):
+    first = np.eye(len(chain.start), dtype="f4")[0]
+    return chain._replace(
+        start=level * chain.start, drift=level * chain.drift * first, offset=level * chain.offset
+    )
+
+
+def simulate(chain, q, r):
+    rng, x, rows = np.random.default_rng(0), chain.start.astype(float), []
+    for _ in range(LENGTH):
+        x = chain.moves @ x + chain.drift + q * rng.normal() * np.eye(len(x))[0]
+        rows.append(chain.loadings @ x + chain.offset + r * rng.normal(size=len(chain.loadings)))
+    return np.where(np.isin(np.arange(LENGTH), [0, 7, 8, 150])[:, None], np.nan, rows).astype("f4")
+
+
+def kalman(chain, y, q, r):
+    """Each step's log density, and the filtered mean of the first coordinate."""
+    moves, loadings, mean = (np.asarray(x, float) for x in chain[:3])
+    variance, terms, means = np.zeros_like(moves), [], []
+    for row in y.astype(float):
+        mean, variance = moves @ mean + chain.drift, moves @ variance @ moves.T
+        variance[0, 0] += q**2
+        terms.append(0.0)
+        for h, value in zip(loadings, row, strict=True) if not np.isnan(row).any() else ():
+            total, miss = h @ variance @ h + r**2, value - h @ mean - chain.offset
+            terms[-1] += stats.norm.logpdf(miss, 0, total**0.5)
+            gain = variance @ h / total
+            rest = np.eye(len(h)) - np.outer(gain, h)
+            mean, variance = (
+                mean + gain * miss,
+                rest @ variance @ rest.T + np.outer(gain, gain) * r**2,
+            )
+        means.append(mean[0])
+    return np.array(terms), np.array(means)
+
+
+def model_of(chain, y):
+    def model(q, r):
+        def step(x, y_t):
+            mean = chain.moves @ x + chain.drift
+            x = mean.at[0].set(sample("x", dist.Normal(mean[0], q)))
+            sf.observe("y", dist.Normal(chain.loadings @ x + chain.offset, r).to_event(1), y_t)
+            return x, None
+
+        sf.scan(step, chain.start, y)
+
+    return model
+
+
+def assert_density_and_gradient(chain, q, r):
+    y = simulate(chain, q, r)
+    fast = sf.accelerate(model_of(chain, y), q, r)
+
+    def exact(logs):
+        return kalman(chain, y, *np.exp(logs))[0].sum()
+
+    logs = np.log([q, r])
+    density = jax.value_and_grad(lambda logs: log_density(fast, tuple(jnp.exp(logs)), {}, {})[0])
+    value, gradient = jax.jit(density)(logs)
+    slopes = [(exact(logs + h) - exact(logs - h)) / 2e-4 for h in 1e-4 * np.eye(2)]
+    assert_allclose(value, exact(logs), atol=0.05)
+    assert_allclose(gradient, slopes, rtol=0.01, atol=0.05)
+
+
+@pytest.mark.slow_after(4)
+@pytest.mark.parametrize("by_depth", [False, True], ids=["in_order", "by_depth"])
+@pytest.mark.parametrize("name", ["walk", "trend", "reverting", "offset", "two gauges", "lags"])
+def test_a_level_of_a_million(name, by_depth):
+    with tuned(favour_depth=by_depth):
+        assert_density_and_gradient(at_level(CHAINS[name], 1e6), 1.0, 1.5)
+
+
+@pytest.mark.parametrize("factor", [0.4, 2])
+def test_on_both_sides_of_the_level_at_which_it_recentres(factor):
+    level = factor * tuning().largest_rounding / np.finfo("f4").eps / 2
+    assert_density_and_gradient(at_level(CHAINS["walk"], level), 1.0, 1.0)
+
+
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize(("q", "r"), [(40.0, 1e-4), (1e-4, 40.0), (1.0, 1e-4)])
+@pytest.mark.parametrize("name", ["walk", "reverting", "lags"])
+def test_a_noise_that_vanishes(name, q, r):
+    assert_density_and_gradient(at_level(CHAINS[name], 1e3), q, r)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("name", ["walk", "lags"])
+def test_questions_at_a_high_level(name):
+    chain = at_level(CHAINS[name], 1e6)
+    y = simulate(chain, 1.0, 1.5)
+    fast, (terms, means) = sf.accelerate(model_of(chain, y), 1.0, 1.5), kalman(chain, y, 1, 1.5)
+    found = sf.Posterior(fast, {}, 1.0, 1.5).log_likelihood()["y"][0]
+    assert_allclose(found.filled(0), terms, atol=2e-3)
+    assert_allclose(sf.filter(fast, {}, 1.0, 1.5)["x"].mean, means, rtol=0, atol=0.13)
+    assert_allclose(sf.smooth(fast, {}, 1.0, 1.5)["x"].mean[-1], means[-1], rtol=0, atol=0.13)
+
+
+def test_members_of_a_plate_at_different_levels():
+    chains = [at_level(CHAINS["walk"], level) for level in (0, 1e6, -1e5)]
+    y = np.hstack([simulate(chain, 1, 1) for chain in chains])
+
+    def model():
+        def step(level, y_t):
+            level = sample("level", dist.Normal(level))
+            return level, sf.observe("y", dist.Normal(level), y_t)
+
+        with plate("towns", 3):
+            sf.scan(step, np.hstack([chain.start for chain in chains]), y)
+
+    expected = sum(kalman(x, y[:, i, None], 1, 1)[0].sum() for i, x in enumerate(chains))
+    assert_allclose(log_density(sf.accelerate(model), (), {}, {})[0], expected, atol=0.05)
+
+
+@pytest.mark.parametrize("scales", [(-1.0, 1.0), (1.0, -1.0), (1.0, np.nan)])
+def test_an_invalid_scale_has_no_density(scales):
+    chain = at_level(CHAINS["walk"], 0)
+    fast = sf.accelerate(model_of(chain, simulate(chain, 1, 1)), 1.0, 1.0)
+    assert not np.isfinite(jax.jit(lambda *x: log_density(fast, x, {}, {})[0])(*scales))
