@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -60,11 +61,12 @@ class Ended(NamedTuple):
 
 
 def run(context: Context, body: Body, options: Options) -> Ended:
-    traced, chains, spent = _trace(context, body)
+    traced, found, spent = _trace(context, body)
     # Outside `jit` every value is concrete, and one program for all the work compiles fastest.
     is_auto, is_repeated = options.strategy == "auto", jax_internals.is_staging()
 
     def compute() -> Outcome[Ended]:
+        chains = list(map(copy, found))  # they keep what they compute, which ends with this trace
         loop, packed = (
             pack(context, traced, chains) if is_auto and is_repeated else (traced, Packed.none())
         )

@@ -4,7 +4,6 @@ Each call in `primitive_calls` is traced, and each of its operations is run by J
 of operands. Whatever a table lets scanflow conclude about that operation must hold on all of them.
 """
 
-import faulthandler
 import gc
 from collections import defaultdict
 from functools import cache
@@ -167,18 +166,12 @@ def check_steadiness(op):
 
 
 def check_running_dead(op):
-    """It ends on any values, and gives the same under `vmap`."""
-    if not op.node.runs_dead:
-        return
-    faulthandler.dump_traceback_later(120, exit=True)
-    try:
-        for position, x in enumerate(op.operands):
-            for bad in (np.nan, np.inf, -np.inf, 3e38, 0, -1) if x.dtype == "f4" else ():
-                is_off_diagonal = np.arange(x.size).reshape(x.shape) % 2 == (x.size > 1)
-                for where in is_off_diagonal, True:
-                    op.run({position: np.where(where, x.dtype.type(bad), x)})
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+    """It ends on any values. One that does not is stopped by pytest's `faulthandler_timeout`."""
+    for position, x in enumerate(op.operands if op.node.runs_dead else ()):
+        for bad in (np.nan, np.inf, -np.inf, 3e38, 0, -1) if x.dtype == "f4" else ():
+            is_off_diagonal = np.arange(x.size).reshape(x.shape) % 2 == (x.size > 1)
+            for where in is_off_diagonal, True:
+                op.run({position: np.where(where, x.dtype.type(bad), x)})
 
 
 def check_batching(op):
@@ -212,6 +205,13 @@ def signature(node):
 def first_calls():
     """For each operation, the first call that has it. Many calls share their helpers."""
     return {signature(x): call for call in reversed(CALLS) for x in graph_of(call).nodes}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_keeping_the_programs():
+    """There are thousands of them, which take gigabytes."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize("call", CALLS)
