@@ -37,7 +37,7 @@ PAGES = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.slow_after(1)  # the README comes first
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch, optimised):
     monkeypatch.chdir(tmp_path)
