@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import deterministic, handlers, infer, plate, sample
@@ -567,3 +568,73 @@ def reading_results(result, kind):
         sample("later", dist.Normal(is_high), obs=1.0)
     elif kind == "deterministic":
         deterministic("later", is_high)
+
+
+def test_draws_of_a_last_state_belong_to_a_frame_that_has_text():
+    def model(frame):
+        local_level(frame["y"], lambda m, last, _: sample("end", dist.Normal(last), obs=1.0))
+
+    frame = pd.DataFrame({"y": Y, "town": list("abcdef")})
+    draws = {"scale": np.full(2, 0.8), "level_last": np.ones((2, 1, 1))}
+    fast = sf.accelerate(model, frame)
+    assert sf.Posterior(fast, draws, frame.copy()).sample(KEY)["level"].shape == (2, 6)
+    with pytest.raises(ValueError, match="'level_last'.*These differ"):
+        sf.Posterior(fast, draws, frame.assign(y=Y + 1)).sample(KEY)
+
+
+def test_the_imputed_gaps_of_a_multivariate_normal():
+    y = np.array([[0.3, 0.5], [np.nan, 1.1], [np.nan, np.nan], [1.6, np.nan]], "float32")
+    noise = np.array([[1.0, 0.6], [0.6, 2.0]])
+
+    def model():
+        def step(last, row):
+            return sf.observe("y", dist.MultivariateNormal(last, noise), row, impute=True), None
+
+        sf.scan(step, jnp.zeros(2), y)
+
+    fast, seen = sf.accelerate(model), ~np.isnan(y.ravel())
+    assert "y_imputed: marginalize" in str(sf.explain(fast))
+    covariance = np.kron(np.minimum.outer(np.arange(1, 5), np.arange(1, 5)), noise)
+    expected = stats.multivariate_normal(cov=covariance[seen][:, seen]).logpdf(y.ravel()[seen])
+    assert_allclose(log_density(fast, (), {}, {})[0], expected, rtol=1e-5)
+
+
+def test_two_readings_at_one_time_have_no_shock_between_them(float64):
+    times, y = np.array([1.0, 2, 2, 4]), np.array([0.3, 1.1, 0.8, -0.4])
+
+    def model():
+        rate = sample("rate", dist.ImproperUniform(dist.constraints.positive, (), ()))
+
+        def step(level, row):
+            scale = jnp.sqrt(rate * row[0])
+            level = sample("level", dist.Normal(level, scale, validate_args=False))
+            sample("y", dist.Normal(level, 0.5), obs=row[1])
+            return level, None
+
+        sf.scan(step, 0.0, (np.diff(times, prepend=0), y))
+
+    def expected(rate):
+        covariance = rate * np.minimum.outer(times, times) + 0.25 * np.eye(4)
+        return stats.multivariate_normal(cov=covariance).logpdf(y)
+
+    with handlers.substitute(data={"rate": 0.7}):
+        fast = sf.accelerate(model)
+    value, slope = jax.value_and_grad(lambda x: log_density(fast, (), {}, {"rate": x})[0])(0.7)
+    assert_allclose(value, expected(0.7))
+    assert_allclose(slope, (expected(0.7 + 1e-5) - expected(0.7 - 1e-5)) / 2e-5, rtol=1e-6)
+
+
+def test_a_subclass_with_its_own_density_is_not_read_as_normal():
+    class Tempered(dist.Independent):
+        def log_prob(self, value):
+            return 0.5 * super().log_prob(value)
+
+    def model():
+        def step(level, row):
+            level = sample("level", dist.Normal(level, 0.8))
+            sample("y", Tempered(dist.Normal(level * jnp.ones(2), 0.5), 1), obs=row)
+            return level, None
+
+        sf.scan(step, 0.0, np.ones((4, 2)))
+
+    assert "level: marginalize" not in str(sf.explain(sf.accelerate(model)))

@@ -1,5 +1,6 @@
 """Operations whose parameters, keys or backward rules forbid what their names would allow."""
 
+import itertools
 import subprocess
 import sys
 
@@ -8,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from jax import lax
 from numpyro import deterministic, handlers, sample
+from scipy import stats
+from support.brute_force import summed_log_density
 from support.runs import assert_close, each_strategy
 
 import scanflow as sf
@@ -100,3 +104,30 @@ def test_a_dead_svd_is_not_run_on_an_infinity():
     """LAPACK would never return, so this runs in a process that can be stopped."""
     found = subprocess.check_output([sys.executable, "-c", DEAD_SVDS], timeout=120)
     assert_close(np.array(found.split(), float), np.full(5, 8.5))
+
+
+GRID = np.arange(6.0).reshape(2, 3) / 5
+MEANS = {
+    "Fortran order": lambda z: jnp.array(GRID).at[0, 1].set(z).reshape(3, 2, order="F")[2, 0],
+    "a clipped scatter": lambda z: jnp.zeros(3).at[7].set(z, mode="clip")[2],
+    "a bitwise or": lambda z: lax.reduce_or(jnp.array([1, 2]).at[1].mul(z), (0,)),
+}
+
+
+@pytest.mark.parametrize("mean", MEANS.values(), ids=MEANS)
+def test_a_summed_state_read_through_an_operation_with_parameters(mean):
+    y = np.array([0.2, 1.4, 2.6])
+
+    def model():
+        def step(z, y_t):
+            z = sample("z", dist.Bernoulli(0.3 + 0.4 * z), infer={"enumerate": "parallel"})
+            sample("y", dist.Normal(mean(z)), obs=y_t)
+            return z, None
+
+        sf.scan(step, 0, y)
+
+    paths = np.array(list(itertools.product([0, 1], repeat=3)))
+    before = np.c_[np.zeros(8), paths[:, :-1]]
+    means = np.array([mean(0), mean(1)])[paths]
+    terms = stats.bernoulli(0.3 + 0.4 * before).pmf(paths) * stats.norm(means).pdf(y)
+    assert_close(summed_log_density(model), np.log(terms.prod(1).sum()))

@@ -11,7 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
-from numpyro import infer, plate, sample
+from numpyro import handlers, infer, plate, sample
 from scipy import stats
 from support.runs import fit
 
@@ -201,3 +201,35 @@ def test_a_law_that_cannot_be_drawn_has_a_likelihood_and_no_replicates():
             posterior.replicate(KEY, one_step=one_step)
     with pytest.warns(UserWarning, match="leaves the replicates out: site 'y'"):
         assert_allclose(posterior.to_arviz(KEY).log_likelihood["y"], [[[0, -1, -4]]])
+
+
+def test_large_integers_beside_a_gap_stay_exact():
+    y, missing = 2**24 + np.array([1, 0, 3]), np.array([False, True, False])
+
+    def model():
+        law = dist.Poisson(sample("rate", dist.LogNormal()))
+        sf.scan(
+            lambda _, row: (None, sf.observe("y", law, row[0], missing=row[1])), None, (y, missing)
+        )
+
+    found = sf.Posterior(model, {"rate": np.full(2, 2.0**24)}).to_arviz(KEY)
+    np.testing.assert_array_equal(found["observed_data"]["y"], np.where(missing, np.nan, y))
+
+
+def test_entries_under_a_mask_are_not_scored():
+    def model():
+        mean = sample("mean", dist.Normal())
+        with plate("person", 4), handlers.mask(mask=LIVE[3]):
+            sample("y", dist.Normal(mean), obs=np.nan_to_num(Y[3]))
+
+    found = sf.Posterior(model, {"mean": np.full(2, 0.5)}).to_arviz(KEY)
+    assert_allclose(found["log_likelihood"]["y"][0, 0], stats.norm(0.5).logpdf(Y[3, LIVE[3]]), 1e-5)
+
+
+def test_scoped_names():
+    model = handlers.scope(
+        lambda: sample("y", dist.Normal(sample("mu", dist.Normal())), obs=1.0), "a"
+    )
+    found = sf.Posterior(model, {"a/mu": np.arange(3.0)}).to_arviz(KEY)
+    name = "a/mu" if az.__version__.startswith("0.") else "a.mu"
+    assert_allclose(found["posterior"][name], [[0, 1, 2]])
