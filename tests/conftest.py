@@ -54,6 +54,15 @@ def float64():
 
 
 @pytest.fixture
+def checking_leaks():
+    """JAX searches the heap after each trace, so what other tests left there is set aside."""
+    gc.freeze()
+    with jax.checking_leaks():
+        yield
+    gc.unfreeze()
+
+
+@pytest.fixture
 def accelerator():
     """The forms of logarithmic depth, which devices other than the CPU take."""
     with tuned(favour_depth=True):

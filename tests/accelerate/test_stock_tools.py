@@ -185,6 +185,5 @@ def test_a_normal_chain_behind_a_custom_rule_keeps_its_density(move):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "y"), [(walk, Y), (counts, COUNTS)])
-def test_no_tracer_leaks(model, y):
-    with jax.checking_leaks():
-        assert "level: left alone" not in str(sf.explain(sf.accelerate(model, y), y))
+def test_no_tracer_leaks(model, y, checking_leaks):
+    assert "level: left alone" not in str(sf.explain(sf.accelerate(model, y), y))

@@ -160,7 +160,10 @@ def test_nuts_finds_the_posterior_of_a_grid_filter(optimised):
     # Predictive masks every site, and passes the coordinates alone; neither may change the map.
     coordinates = {name: draws[name][:9] for name in ("scale", "x_white")}
     assert_allclose(infer.Predictive(fast, coordinates)(KEY)["x"], draws["x"][:9], atol=1e-4)
-    forecast = sf.Posterior(fast, coordinates).forecast(KEY, np.r_[COUNTS[:, 0], np.nan])
+    with pytest.raises(ValueError, match="lack the latent 'x'.*`Predictive` turns them"):
+        sf.Posterior(fast, coordinates)
+    completed = coordinates | infer.Predictive(fast, coordinates, return_sites=["x"])(KEY)
+    forecast = sf.Posterior(fast, completed).forecast(KEY, np.r_[COUNTS[:, 0], np.nan])
     assert_allclose(forecast["x"][:, :5], draws["x"][:9], atol=1e-4)
     with pytest.raises(ValueError, match="'x' cannot be recovered.*sf.Posterior"):
         infer.Predictive(fast, coordinates)(KEY, None, length=5)

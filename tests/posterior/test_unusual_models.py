@@ -215,7 +215,7 @@ def test_a_nan_logit_is_refused_though_its_density_may_hide_it(law):
 
     posterior, longer = sf.Posterior(regression, {}, np.ones(1), np.ones(1)), np.array([1, NAN])
     assert posterior.forecast(KEY, np.ones(2), longer)["y"].shape == (1, 2)
-    with pytest.raises(ValueError, match="'y'.*new draw is NaN"):
+    with pytest.raises(ValueError, match="'y'.*reads padding.*every covariate"):
         posterior.forecast(KEY, longer, longer)
     with pytest.raises(ValueError, match="'y' has gaps.*impute=True"):
         initialize_model(KEY, autoregression, model_args=(np.array([1, NAN, 0]),))

@@ -116,9 +116,8 @@ def test_a_second_call_compiles_nothing(fitted, call):
 
 
 @pytest.mark.slow
-def test_a_forecast_leaks_no_tracer(fitted):
-    with jax.checking_leaks():
-        assert CALLS["forecast"](sf.Posterior(*fitted, Y, X))["y"].shape == (3, 5)
+def test_a_forecast_leaks_no_tracer(fitted, checking_leaks):
+    assert CALLS["forecast"](sf.Posterior(*fitted, Y, X))["y"].shape == (3, 5)
 
 
 def test_a_kept_program_serves_other_data_and_other_closures():
