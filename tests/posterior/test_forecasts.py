@@ -171,7 +171,7 @@ def test_draws_of_something_else(draws, message):
     [
         (Y[:3], "'y'.*at least as long"),
         (np.r_[Y + 1, 0], "'y'.*holds a new value"),
-        (np.r_[Y, NAN, NAN], "'y'.*read padding"),
+        (np.r_[Y, NAN, NAN], "'y'.*reads? padding"),
     ],
 )
 def test_a_forecast_that_is_no_extension_of_the_fit(y, message):
