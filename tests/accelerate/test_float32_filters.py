@@ -9,8 +9,11 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import plate, sample
+from numpyro.infer import NUTS
 from numpyro.infer.util import log_density
-from scipy import stats
+from scipy import special, stats
+from support.posteriors import assert_moments
+from support.runs import fit
 
 import scanflow as sf
 from scanflow._tuning import tuned, tuning
@@ -137,6 +140,19 @@ def test_questions_at_a_high_level(name):
     assert_allclose(found.filled(0), terms, atol=2e-3)
     assert_allclose(sf.filter(fast, {}, 1.0, 1.5)["x"].mean, means, rtol=0, atol=0.13)
     assert_allclose(sf.smooth(fast, {}, 1.0, 1.5)["x"].mean[-1], means[-1], rtol=0, atol=0.13)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["walk", "lags"])
+def test_nuts_at_a_high_level(name, optimised):
+    chain = at_level(CHAINS[name], 1e5)
+    y, grid = simulate(chain, 1.0, 1.5), np.linspace(0.4, 2, 33)
+    fast = sf.accelerate(lambda: model_of(chain, y)(sample("q", dist.Uniform(0.4, 2)), 1.5))
+    weights = special.softmax([kalman(chain, y, q, 1.5)[0].sum() for q in grid])
+    mean = weights @ grid
+    draws = fit(NUTS(fast)).get_samples()
+    assert set(draws) == {"q"}
+    assert_moments(draws["q"], mean, np.sqrt(weights @ (grid - mean) ** 2))
 
 
 def test_members_of_a_plate_at_different_levels():
