@@ -602,9 +602,7 @@ def test_the_imputed_gaps_of_a_multivariate_normal():
 def test_two_readings_at_one_time_have_no_shock_between_them(float64):
     times, y = np.array([1.0, 2, 2, 4]), np.array([0.3, 1.1, 0.8, -0.4])
 
-    def model():
-        rate = sample("rate", dist.ImproperUniform(dist.constraints.positive, (), ()))
-
+    def model(rate):
         def step(level, row):
             scale = jnp.sqrt(rate * row[0])
             level = sample("level", dist.Normal(level, scale, validate_args=False))
@@ -617,9 +615,8 @@ def test_two_readings_at_one_time_have_no_shock_between_them(float64):
         covariance = rate * np.minimum.outer(times, times) + 0.25 * np.eye(4)
         return stats.multivariate_normal(cov=covariance).logpdf(y)
 
-    with handlers.substitute(data={"rate": 0.7}):
-        fast = sf.accelerate(model)
-    value, slope = jax.value_and_grad(lambda x: log_density(fast, (), {}, {"rate": x})[0])(0.7)
+    fast = sf.accelerate(model, 0.7)
+    value, slope = jax.value_and_grad(lambda x: log_density(fast, (x,), {}, {})[0])(0.7)
     assert_allclose(value, expected(0.7))
     assert_allclose(slope, (expected(0.7 + 1e-5) - expected(0.7 - 1e-5)) / 2e-5, rtol=1e-6)
 

@@ -15,15 +15,19 @@ import scanflow as sf
 KEY = jax.random.key(0)
 
 
-def counted(goal, bound):
-    return sf.while_loop(lambda n: n < goal, lambda n: n + 1, 0.0, max_steps=bound)
+def counted(goal, bound, **options):
+    return sf.while_loop(lambda n: n < goal, lambda n: n + 1, 0.0, max_steps=bound, **options)
 
 
-def collected(goal, bound):
+def filled(goal, bound):
     def step(kept, t):
         return kept.append(t, when=t < goal), None
 
-    return sf.scan(step, sf.Buffer.empty(bound, 0.0), jnp.arange(30.0))[0].length
+    return sf.scan(step, sf.Buffer.empty(bound, 0.0), jnp.arange(30.0))[0]
+
+
+def collected(goal, bound):
+    return filled(goal, bound).length
 
 
 PLACES = {
@@ -74,15 +78,11 @@ def test_a_bound_that_runs_out_in_one_prediction_warns(count, message):
 
 
 def with_status(goal, bound):
-    options = {"max_steps": bound, "with_status": True}
-    return sf.while_loop(lambda n: n < goal, lambda n: n + 1, 0.0, **options)[0]
+    return counted(goal, bound, with_status=True)[0]
 
 
 def asked(goal, bound):
-    def step(kept, t):
-        return kept.append(t, when=t < goal), None
-
-    return 1.0 * sf.scan(step, sf.Buffer.empty(bound, 0.0), jnp.arange(30.0))[0].overflowed
+    return 1.0 * filled(goal, bound).overflowed
 
 
 def not_taken(count, goal):

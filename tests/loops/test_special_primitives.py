@@ -1,6 +1,5 @@
 """Operations whose parameters, keys or backward rules forbid what their names would allow."""
 
-import itertools
 import subprocess
 import sys
 
@@ -11,8 +10,7 @@ import numpyro.distributions as dist
 import pytest
 from jax import lax
 from numpyro import deterministic, handlers, sample
-from scipy import stats
-from support.brute_force import summed_log_density
+from support.brute_force import BruteForce, on_scanflow, summed_log_density
 from support.runs import assert_close, each_strategy
 
 import scanflow as sf
@@ -118,16 +116,12 @@ MEANS = {
 def test_a_summed_state_read_through_an_operation_with_parameters(mean):
     y = np.array([0.2, 1.4, 2.6])
 
-    def model():
+    def model(m):
         def step(z, y_t):
-            z = sample("z", dist.Bernoulli(0.3 + 0.4 * z), infer={"enumerate": "parallel"})
-            sample("y", dist.Normal(mean(z)), obs=y_t)
+            z = m.sample("z", m.Bernoulli(0.3 + 0.4 * z))
+            m.sample("y", m.Normal(mean(z)), obs=y_t)
             return z, None
 
-        sf.scan(step, 0, y)
+        m.scan(step, 0, y)
 
-    paths = np.array(list(itertools.product([0, 1], repeat=3)))
-    before = np.c_[np.zeros(8), paths[:, :-1]]
-    means = np.array([mean(0), mean(1)])[paths]
-    terms = stats.bernoulli(0.3 + 0.4 * before).pmf(paths) * stats.norm(means).pdf(y)
-    assert_close(summed_log_density(model), np.log(terms.prod(1).sum()))
+    assert_close(summed_log_density(on_scanflow(model)), BruteForce(model, {}).log_density)
