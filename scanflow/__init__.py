@@ -1,16 +1,17 @@
 """Control flow for NumPyro models: write the loop you mean, and keep a static trace."""
 
-from scanflow._accelerate import accelerate
-from scanflow._buffer import Buffer
-from scanflow._control.cond import cond, switch
-from scanflow._control.early_return import Result, early_return
-from scanflow._control.exits import break_if, continue_if, return_if
-from scanflow._control.loop import Status
-from scanflow._control.observe import observe
-from scanflow._control.scan import TRUNCATED, map, scan, while_loop
-from scanflow._divide import safe_divide
+from scanflow import _stored  # noqa: F401  (it says how objects are pickled)
+from scanflow._accelerate.planner import accelerate
 from scanflow._explain import explain
-from scanflow._posterior import Posterior
+from scanflow._posterior.posterior import Posterior
+from scanflow._primitives.buffer import Buffer
+from scanflow._primitives.cond import cond, switch
+from scanflow._primitives.divide import safe_divide
+from scanflow._primitives.early_return import Result, early_return
+from scanflow._primitives.exits import break_if, continue_if, return_if
+from scanflow._primitives.loop import Status
+from scanflow._primitives.observe import observe
+from scanflow._primitives.scan import TRUNCATED, map, scan, while_loop
 from scanflow._sites.publish import live
 from scanflow._states import filter, sample_states, smooth, viterbi
 

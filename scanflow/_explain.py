@@ -11,12 +11,12 @@ import numpy as np
 from numpyro import handlers
 from numpyro.infer import init_to_sample
 
+from scanflow._compat import numpyro_internals
 from scanflow._compat.numpyro_internals import Message
-from scanflow._control.report import Report, listening
-from scanflow._marginal.accelerator import AsWritten
-from scanflow._sites.publish import details_of, live
-from scanflow._states import smooth
-from scanflow._tracing.frame import isolated
+from scanflow._goal import Goal
+from scanflow._primitives.report import Report
+from scanflow._sites.publish import live, record_of
+from scanflow._trace.frame import stating
 
 _COLUMNS = ("site", "kind", "shape", "live")
 
@@ -63,37 +63,38 @@ class Explanation:
 def explain(model: Callable, *args: Any, **kwargs: Any) -> Explanation:
     """Describe each loop and branch of `model(*args, **kwargs)`.
 
-    It lists the sites with their shapes and live entries, the promotions of the carry, and the path
-    that NUTS will take; and for a model from `accelerate`, each site's method or the reason
-    for none. Live counts come from one seeded run, with latents from their priors.
+    It lists the sites with their shapes and live entries, the promotions of the carry, the path
+    that NUTS will take, and why each faster one does not apply. For a model from `accelerate` it
+    gives each site's method, or the reason for none.
+
+    Live counts come from one seeded run, with latents from their priors.
     Print the result, or leave it as the last line of a notebook cell.
     """
-    bound = partial(model, *args, **kwargs)
-    with isolated(), AsWritten(only_watches=True) as watcher:
-        started = handlers.substitute(handlers.seed(bound, 0), substitute_fn=init_to_sample)
-        trace = handlers.trace(started).get_trace()
-        latents = {n: s for n, s in trace.items() if s["type"] == "sample" and not s["is_observed"]}
-        given = {n: s["value"] for n, s in latents.items() if not s["fn"].has_enumerate_support}
+    bound = handlers.seed(partial(model, *args, **kwargs), 0)
+    with stating(Goal()) as first:
+        trace = handlers.trace(handlers.substitute(bound, substitute_fn=init_to_sample)).get_trace()
+    latents = {n: x for n, x in trace.items() if x["type"] == "sample" and not x["is_observed"]}
+    given = {n: x["value"] for n, x in latents.items() if not x["fn"].has_enumerate_support}
+    samples = (site for site in trace.values() if site["type"] == "sample")
+    plate_rank = max([0, *(live(x).ndim - len(record_of(x).spec.axes) for x in samples)])
 
-        def as_inference_runs_it(values: dict[str, Any]) -> None:
-            if len(values) < len(latents):
-                smooth(handlers.seed(bound, 0), values)
-            else:
-                handlers.trace(handlers.substitute(handlers.seed(bound, 0), values)).get_trace()
+    def as_nuts_runs_it(values: dict[str, Any]) -> None:
+        substituted = handlers.substitute(handlers.seed(bound.fn, 0), values)
+        if len(values) < len(latents):
+            numpyro_internals.enumerated_trace(substituted, plate_rank)
+        else:
+            handlers.trace(substituted).get_trace()
 
-        refusal = []
-        with listening() as reports:
-            try:
-                jax.eval_shape(as_inference_runs_it, given)
-            except ValueError as error:
-                refusal = [
-                    _Section("The discrete latents cannot be summed out", 0, [str(error)], [])
-                ]
-    sections = [_section(report, trace) for report in _outermost_first(reports)]
-    verdicts = [f"{name}: {verdict}" for name, verdict in watcher.verdicts.items()]
-    if watcher.was_asked:
-        sections.append(_Section("sf.accelerate", 0, verdicts or ["no latent is in a loop"], []))
-    return Explanation(sections + refusal)
+    last = []
+    with stating(Goal(wants_total=True)) as run:
+        try:
+            jax.eval_shape(as_nuts_runs_it, given)
+        except ValueError as error:
+            last = [_Section("The discrete latents cannot be summed out", 0, [str(error)], [])]
+    if first.verdicts is not None:
+        verdicts = [f"{name}: {verdict}" for name, verdict in first.verdicts.items()]
+        last.insert(0, _Section("sf.accelerate", 0, verdicts or ["no latent is in a loop"], []))
+    return Explanation([_section(x, trace) for x in _outermost_first(run.reports)] + last)
 
 
 def _outermost_first(reports: list[Report]) -> list[Report]:
@@ -109,7 +110,7 @@ def _outermost_first(reports: list[Report]) -> list[Report]:
 
 def _section(report: Report, trace: dict[str, Message]) -> _Section:
     steps = "" if report.length is None else f", length {report.length}"
-    facts = [f"path: {report.path}", *(f"promoted: {change}" for change in report.promotions)]
+    facts = [*report.log.lines(), *(f"promoted: {change}" for change in report.promotions)]
     rows = [_row(trace[name]) for name in report.sites if name in trace]
     return _Section(f"{report.title}{steps}", report.depth, facts, rows)
 
@@ -117,7 +118,7 @@ def _section(report: Report, trace: dict[str, Message]) -> _Section:
 def _row(site: Message) -> tuple[str, ...]:
     kind = site["type"]
     if kind == "deterministic":
-        kind = {"whiten": "whitened", "pack": "packed"}.get(details_of(site).method or "", kind)
+        kind = {"whiten": "whitened", "pack": "packed"}.get(record_of(site).spec.method or "", kind)
     elif kind == "sample":
         kind = "observed" if site["is_observed"] else "latent"
     shapes = ", ".join(str(np.shape(leaf)) for leaf in jax.tree.leaves(site["value"]))

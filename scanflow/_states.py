@@ -9,13 +9,14 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpyro import handlers
 
+from scanflow._chains.terms import MEAN, PROBABILITY, VARIANCE
 from scanflow._compat.numpyro_internals import Message
-from scanflow._control.decoding import Model, ask, find_layout, find_paths
+from scanflow._goal import QueryKind
 from scanflow._ir.trees import map_leaves
-from scanflow._marginal.terms import MEAN, PROBABILITY, VARIANCE
-from scanflow._mode import Question
-from scanflow._tracing.frame import FRAMES, real_handlers
-from scanflow._tracing.proxies import planned_shape
+from scanflow._primitives.decoding import Hidden, Results, ask
+from scanflow._trace.frame import FRAMES, real_handlers
+from scanflow._trace.model_info import Model, ModelInfo
+from scanflow._trace.proxies import planned_shape
 from scanflow._types import Array, Key
 
 Params = Mapping[str, ArrayLike]
@@ -38,16 +39,14 @@ def viterbi(model: Callable, params: Params, *args: object, **kwargs: object) ->
     Returns:
         For each site that is summed or integrated out, values that can be substituted back.
     """
-    bound = given_one_draw(model, params, args, kwargs)
-    return find_paths(bound, find_layout(bound), None)
+    return _paths(given_one_draw(model, params, args, kwargs), "mode", None)
 
 
 def sample_states(
     rng_key: Key, model: Callable, params: Params, *args: object, **kwargs: object
 ) -> dict[str, Array]:
     """One joint draw of the hidden sites from their posterior. Otherwise like `viterbi`."""
-    bound = given_one_draw(model, params, args, kwargs)
-    return find_paths(bound, find_layout(bound), rng_key)
+    return _paths(given_one_draw(model, params, args, kwargs), "draw", rng_key)
 
 
 def smooth(
@@ -69,16 +68,27 @@ def filter(
     return _marginals(given_one_draw(model, params, args, kwargs), "filter")
 
 
-def _marginals(model: Model, question: Question) -> dict[str, Array | Moments]:
-    layout = find_layout(model)
+def _ask(model: Model, kind: QueryKind, key: Key | None = None) -> tuple[Hidden, Results]:
+    hidden = Hidden.of(ModelInfo(model))
+    results, flags = ask(model, hidden, kind, key)
+    flags.warn()
+    return hidden, results
+
+
+def _paths(model: Model, kind: QueryKind, key: Key | None) -> dict[str, Array]:
+    hidden, results = _ask(model, kind, key)
+    return hidden.paths(results)
+
+
+def _marginals(model: Model, kind: QueryKind) -> dict[str, Array | Moments]:
+    hidden, results = _ask(model, kind)
     marginals: dict[str, Array | Moments] = {}
-    for name, answers in ask(model, layout, question).items():
-        if name in layout.choices:
-            marginals[name] = answers[PROBABILITY].reshape(
-                *layout.shapes[name], len(layout.choices[name])
-            )
-        elif MEAN in answers:
-            marginals[name] = Moments(answers[MEAN], answers[VARIANCE])
+    for name, own in results.items():
+        if name in hidden.choices:
+            shape = (*hidden.info.sites[name].batch_shape, len(hidden.choices[name]))
+            marginals[name] = own[PROBABILITY].reshape(shape)
+        elif MEAN in own:
+            marginals[name] = Moments(own[MEAN], own[VARIANCE])
     return marginals
 
 

@@ -16,8 +16,6 @@ class Tuning:
     worth_a_branch: int = 20_000
     # Code this short, with constant derivatives, needs no guard.
     most_harmless_nodes: int = 32
-    # A leaf that runs on past an exit is stored for every step, so only a small one may.
-    largest_unfrozen: int = 256
     # The most elements, over all steps, of a value that is computed while tracing.
     largest_constant: int = 2**22
 
@@ -42,9 +40,9 @@ class Tuning:
 
     # A ragged panel of at least this many entries, dead or live, may run as one long loop. That
     # costs this many times as much for each operation, or more if its steps must run in order.
-    worth_packing: int = 4096
-    packing_cost: int = 2
-    packed_recurrence_cost: int = 3
+    worth_compacting: int = 4096
+    compaction_cost: int = 2
+    compact_recurrence_cost: int = 3
     largest_panel: int = 2**26  # as `largest_constant`, for what decides that
 
     most_states_without_matmul: int = 8
@@ -52,7 +50,7 @@ class Tuning:
     most_tree_states: int = 32
     most_tree_elements: int = 2**27
     # The most shocks and states, plus one, of a normal chain whose matrices are written out.
-    most_written_out: int = 5
+    most_unrolled_columns: int = 5
     # Sums and loops over the entries of a matrix are unrolled up to this length.
     most_unrolled: int = 5
     # How often a normal chain with a large state and few shocks has its steps joined in pairs.
@@ -81,7 +79,7 @@ def tuning() -> Tuning:
 
 def with_data_as_given() -> AbstractContextManager[None]:
     """Nothing is computed from the data while tracing, so a graph shows all that reads them."""
-    return tuned(largest_constant=0, worth_packing=2**62)
+    return tuned(largest_constant=0, worth_compacting=2**62)
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def accelerator():
         yield
 
 
-PACKED = {"worth_packing": 0, "packing_cost": 0, "packed_recurrence_cost": 0}
+PACKED = {"worth_compacting": 0, "compaction_cost": 0, "compact_recurrence_cost": 0}
 TUNINGS = {
     "as released": {},
     "every fast path": {
@@ -85,7 +85,6 @@ TUNINGS = {
     "packed": PACKED,
     "by depth": {"favour_depth": True, "first_block": 1, "most_harmless_nodes": 0},
     "every limit passed": {
-        "largest_unfrozen": 0,
         "largest_constant": 0,
         "longest_register": 1,
         "hoist_factor": 0,

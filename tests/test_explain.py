@@ -19,7 +19,7 @@ def smoothing(y, name="y"):
 
 
 def test_names_the_leaf_that_forces_a_loop_and_counts_live_entries():
-    _, path, promotion, _, row = str(sf.explain(smoothing, Y)).splitlines()
+    _, path, *_, promotion, _, row = str(sf.explain(smoothing, Y)).splitlines()
     assert "sequential over carry['level'] (" in path
     assert "carry['level'] from int32[] to float32[]" in promotion
     assert row.split() == ["y", "observed", "(4,)", "3", "of", "4"]

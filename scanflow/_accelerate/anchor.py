@@ -5,31 +5,34 @@ With its coordinates at zero, the accelerated model takes one Newton step from t
 density is that approximation; so one compiled gradient serves the whole search.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
-from numpyro.infer.util import potential_energy
 from scipy import optimize
 
-from scanflow._accelerate import model as accelerated
+from scanflow._accelerate import accelerated
+from scanflow._chains.accelerator import Acceleration, Anchor
+from scanflow._chains.gaussian.whitening import Progress
 from scanflow._compat.jax_internals import QUICK_TO_COMPILE
 from scanflow._compat.numpyro_internals import Message
-from scanflow._marginal.accelerator import Acceleration, Accelerator, Anchor
-from scanflow._marginal.gaussian.whitening import SEARCH, Progress
 from scanflow._sites.record import full_shape
-from scanflow._tracing.frame import isolated
-from scanflow._tracing.study import Latent
+from scanflow._trace import density
+from scanflow._trace.model_info import Model, ModelInfo
 from scanflow._types import Array
 
 _STARTS, _ROUNDS, _NEWTON_STEPS, _HALVINGS, _CLIMBING_STEPS = 5, 25, 50, 30, 20
 _SETTLED = 0.02  # a change in log density that no longer matters
 # Where the data leave less than this share of a centred shock's variance, it mixes as written.
 _PINNED = 0.1
+
+
+NOT_FOUND = "no anchor was found: the density is not finite along any path that was tried"
 
 
 class _Point(NamedTuple):
@@ -44,15 +47,12 @@ class _Point(NamedTuple):
 
 
 def find_anchors(
-    model: Callable[[], object],
-    plan: Acceleration,
-    latents: Mapping[str, Latent],
-    shapes: Mapping[str, Anchor],
+    model: Model, plan: Acceleration, info: ModelInfo, chains: Collection[str]
 ) -> dict[str, Progress] | None:
-    """`latents` are those of the accelerated model. None if no finite path was found."""
+    """`info` is that of the model under this plan. The result is None if no path is finite."""
     suffix = accelerated.SUFFIXES["whiten"]
     white = {name + suffix for name, method in plan.methods.items() if method == "whiten"}
-    shape_of = {name: x.unconstrained_shape for name, x in latents.items()}
+    shape_of = {name: x.unconstrained_shape for name, x in info.latents.items()}
     zeros = {
         name: np.zeros(x, jnp.result_type(float)) for name, x in shape_of.items() if x is not None
     }
@@ -66,19 +66,14 @@ def find_anchors(
         return None
 
     def potential(flat: Array, anchors: dict[str, Anchor], damping: Array) -> tuple[Array, dict]:
-        def prepare(accelerator: Accelerator) -> None:
-            accelerator.damping = damping
-
         point = {
             name: flat[end - x.size : end].reshape(x.shape)
             for (name, x), end in zip(free.items(), ends, strict=True)
         }
-        with isolated(), handlers.seed(rng_seed=0), handlers.trace() as trace:
-            fast = handlers.substitute(accelerated.run, substitute_fn=held)
-            energy = potential_energy(
-                fast, (model, replace(plan, anchors=anchors), prepare), {}, zeros | point
-            )
-        return energy, {name: trace[name + SEARCH]["value"] for name in anchors}
+        fast = partial(accelerated.run, model, replace(plan, anchors=anchors, damping=damping))
+        seeded = handlers.seed(handlers.substitute(fast, substitute_fn=held), 0)
+        energy, run = density.potential(seeded, zeros | point)
+        return energy, {name: value for name, value in run.outputs if name in chains}
 
     # It runs some hundreds of times, so compiling is most of its cost.
     compiled = jax.jit(
@@ -95,7 +90,9 @@ def find_anchors(
             energy = merit = np.inf
         return _Point(float(energy), gradient.astype(float), float(merit), progress)
 
-    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), dict(shapes))
+    blank = jax.tree.map(
+        lambda x: np.zeros(x.shape, x.dtype), {name: info.outputs[name].path for name in chains}
+    )
     random = np.random.default_rng(0)
     for attempt in range(_STARTS):
         flat = random.uniform(-2, 2, ends[-1:].sum()) * (attempt > 0)
@@ -151,7 +148,7 @@ def _mode(evaluate: Callable[..., _Point], flat: np.ndarray, point: _Point) -> _
 
 def reason_to_leave(progress: Progress) -> str | None:
     """Why the chain should mix well as it is written, by how much the data narrow its shocks."""
-    left = np.exp(-progress.log_precisions[progress.counts.astype(bool)])
+    left = np.exp(-progress.log_precisions[progress.is_scored.astype(bool)])
     if progress.is_centred.any() and left.size and left.mean() < _PINNED:
         return "the data pin each entry down, so it mixes well as written"
     if not progress.is_centred.any() and (1 - left).sum() < 1:

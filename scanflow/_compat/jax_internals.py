@@ -90,7 +90,7 @@ def belongs_to(value: object, trace: Trace) -> bool:
     return isinstance(value, jax.core.Tracer) and value._trace is trace
 
 
-class Origin(NamedTuple):
+class Producer(NamedTuple):
     """The operation that `jit` has recorded for a tracer, and which of its results that is."""
 
     eqn: Equation
@@ -98,11 +98,11 @@ class Origin(NamedTuple):
     position: int
 
 
-def origin_of(tracer: Any) -> Origin | Array | None:
+def producer_of(tracer: Any) -> Producer | Array | None:
     """How a tracer of `jit` came about: by an operation, as a constant, or in no known way."""
     eqn: Any = getattr(tracer, "parent", None)
     if hasattr(eqn, "in_tracers") and tracer.val in eqn.outvars:
-        return Origin(eqn, eqn.in_tracers, eqn.outvars.index(tracer.val))
+        return Producer(eqn, eqn.in_tracers, eqn.outvars.index(tracer.val))
     return tracer._trace.get_const(tracer) if hasattr(tracer._trace, "get_const") else None
 
 

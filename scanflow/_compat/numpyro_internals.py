@@ -5,20 +5,18 @@ import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache, partial
-from operator import attrgetter
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-import numpyro
 from numpyro import handlers, primitives
 from numpyro.distributions import Distribution, MaskedDistribution, biject_to, constraints
 from numpyro.infer import MCMC, initialization
 from numpyro.infer import util as infer_util
 
-from scanflow._types import Array, Key
+from scanflow._types import Array
 
 Message: TypeAlias = dict[str, Any]
 Handler: TypeAlias = primitives.Messenger
@@ -67,6 +65,11 @@ def unconstrained_source(handler: Handler) -> tuple[dict, Callable[[Array, Messa
         (values,) = inspect.getclosurevars(fn).nonlocals.values()
         return values, lambda value, site: biject_to(site["fn"].support)(value)
     return None
+
+
+def constraining(values: Mapping[str, object]) -> Handler:
+    """The handler of `potential_energy`, which gives latents from their unconstrained values."""
+    return handlers.substitute(substitute_fn=partial(infer_util._unconstrain_reparam, values))
 
 
 def is_potential(handler: Handler) -> bool:
@@ -137,6 +140,13 @@ def wants_enumeration(site: Message) -> bool:
     return asked and fn.has_enumerate_support and not site["is_observed"]
 
 
+def enumerated_trace(model: Callable[[], object], plate_rank: int) -> None:
+    """Trace a model with its discrete latents enumerated, as NUTS does."""
+    funsor = importlib.import_module("numpyro.contrib.funsor")
+    with funsor.plate_to_enum_plate():
+        funsor.trace(funsor.enum(funsor.config_enumerate(model), -plate_rank - 1)).get_trace()
+
+
 def _dim_stack() -> Any:
     return sys.modules["numpyro.contrib.funsor.enum_messenger"]._DIM_STACK
 
@@ -158,151 +168,6 @@ def fresh_funsor_axes() -> Iterator[None]:
         yield
     finally:
         vars(stack).update(saved)
-
-
-# The functions of NumPyro that tell no handler what they want, and the locals that show it.
-_CALLERS = {
-    ("numpyro.infer.util", "get_importance_trace"): ("model", "guide"),
-    ("numpyro.infer.elbo", "get_importance_trace_enum"): ("model", "guide"),
-    ("numpyro.infer.elbo", "get_nonreparam_deps"): (),
-    ("numpyro.infer.util", "log_likelihood"): (),
-    ("numpyro.infer.util", "_get_model_transforms"): ("model",),
-    ("numpyro.infer.svi", "SVI.init"): ("self", "args", "kwargs", "guide_trace"),
-    ("numpyro.infer.autoguide", "AutoGuide._setup_prototype"): ("self", "args", "kwargs"),
-    ("numpyro.contrib.funsor.infer_util", "_enum_log_density"): ("model",),
-    ("numpyro.contrib.funsor.discrete", "_sample_posterior"): (
-        "model",
-        "args",
-        "kwargs",
-        "rng_key",
-        "temperature",
-    ),
-}
-if hasattr(numpyro.infer, "gibbs"):
-    _GIBBS, _GIBBS_VALUES = ("numpyro.infer.gibbs", "_conditioned_model"), "values"
-else:
-    _GIBBS, _GIBBS_VALUES = ("numpyro.infer.hmc_gibbs", "_wrap_model"), "gibbs_values"
-_CALLERS[_GIBBS] = (_GIBBS_VALUES,)
-
-
-@cache
-def check_callers(modules: frozenset[str]) -> None:
-    """Fail loudly, where a changed NumPyro would go unrecognised and get wrong numbers."""
-    for (module, name), variables in _CALLERS.items():
-        if module in modules:
-            code = None
-            with suppress(AttributeError):
-                code = attrgetter(f"{name}.__code__")(importlib.import_module(module))
-            if code is None or not set(variables) <= {*code.co_varnames, *code.co_cellvars}:
-                raise ImportError(
-                    f"scanflow does not support numpyro {numpyro.__version__}, in which "
-                    f"{module}.{name} has changed. Upgrade scanflow, or install numpyro 0.22."
-                )
-
-
-class DecodingRequest(NamedTuple):
-    """An `infer_discrete` call in progress."""
-
-    model: Callable[[], object]
-    key: Key | None
-    wants_mode: bool
-
-
-class Callers(NamedTuple):
-    reads_elbo_term: bool
-    # `TraceEnum_ELBO` scales a sum as a whole, and unmasks summed sites; NUTS does neither.
-    is_enum_elbo: bool
-    tracks_provenance: bool
-
-    wants_terms: bool  # of each observation, where other callers only add them up
-    gibbs_states: tuple[Handler, ...]  # `condition` handlers whose data are latents
-    request: DecodingRequest | None
-    first_trace: handlers.trace | None  # from which `initialize_model` learns the model's sites
-    # The model with its arguments, while an autoguide or `SVI.init` takes its first look at it.
-    autoguide: Callable[[], object] | None
-    svi: Callable[[], object] | None
-
-
-def read_callers(stack: Sequence[Handler]) -> Callers:
-    """What Python's call stack says of the run whose handlers are `stack`.
-
-    A caller counts only if one of these handlers is its own, so a run inside another is not misled.
-    """
-    check_callers(frozenset(module for module, _ in _CALLERS if module in sys.modules))
-    calls: dict[str, list[dict[str, Any]]] = {}
-    frame = inspect.currentframe() if stack else None
-    while frame is not None:
-        where = (frame.f_globals.get("__name__", ""), frame.f_code.co_qualname)
-        if where in _CALLERS:
-            calls.setdefault(where[1], []).append(frame.f_locals)
-        frame = frame.f_back
-
-    def is_running(function: str) -> bool:
-        own = [found.get(name) for found in calls.get(function, []) for name in ("model", "guide")]
-        return any(handler is candidate for handler in stack for candidate in own)
-
-    states = [found[_GIBBS_VALUES] for found in calls.get(_GIBBS[1], [])]
-    conditions = (handler for handler in stack if isinstance(handler, handlers.condition))
-    gibbs = tuple(h for h in conditions if any(h.data is state for state in states))
-    request = None
-    if "_sample_posterior" in calls and is_running("_enum_log_density"):
-        found = calls["_sample_posterior"][0]
-        model = partial(found["model"], *found["args"], **found["kwargs"])
-        request = DecodingRequest(model, found["rng_key"], not found["temperature"])
-    started = [found["model"] for found in calls.get("_get_model_transforms", [])]
-    traces = (handler for handler in stack if isinstance(handler, handlers.trace))
-    first_trace = next((h for h in traces if any(h.fn is model for model in started)), None)
-    autoguide = svi = None
-    if first_trace is not None and "AutoGuide._setup_prototype" in calls:
-        found = calls["AutoGuide._setup_prototype"][0]
-        autoguide = partial(found["self"].model, *found["args"], **found["kwargs"])
-    for found in calls.get("SVI.init", []):
-        own = found["self"]
-        if "guide_trace" in found and any(getattr(h, "fn", None) is own.model for h in stack):
-            svi = partial(own.model, *found["args"], **found["kwargs"], **own.static_kwargs)
-    reads_elbo_term = is_running("get_importance_trace")
-    return Callers(
-        reads_elbo_term,
-        is_running("get_importance_trace_enum"),
-        reads_elbo_term and "get_nonreparam_deps" in calls,
-        "log_likelihood" in calls,
-        gibbs,
-        request,
-        first_trace,
-        autoguide,
-        svi,
-    )
-
-
-def caller_adds_up() -> bool:
-    """Whether the `log_prob` that asks was called by NumPyro for no more than its sum."""
-    frame = sys._getframe(2)
-    is_density = frame.f_code is infer_util.compute_log_probs.__code__
-    return is_density and frame.f_locals.get("sum_log_prob") is True
-
-
-class PlatesAndLoops(list):
-    """The plates of a site in nested loops. To NumPyro's check of shapes, its loops are plates too.
-
-    That check lets one leading axis go without a plate. To everyone else they must not be: time is
-    not independent, and autoguides and ArviZ look each plate up by name.
-    """
-
-    loop_dims: range
-
-    def __iter__(self) -> Iterator[primitives.CondIndepStackFrame]:
-        is_check = sys._getframe(1).f_code is numpyro.util._validate_model.__code__
-        loops = [primitives.CondIndepStackFrame("", dim, 1) for dim in self.loop_dims if is_check]
-        return iter([*super().__iter__(), *loops])
-
-    def __reduce__(self) -> tuple:
-        return list, (list(self),)
-
-
-def with_loop_axes(plates: Sequence[object], dims: range) -> list:
-    stack = PlatesAndLoops(plates)
-    stack.loop_dims = dims
-    return stack
 
 
 def axis_names(site: str, names: dict[int, str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from scanflow._compat import jax_internals
 from scanflow._ir.concrete import constant_value
-from scanflow._ir.graph import Graph, Node, Var, ancestry
+from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret
 from scanflow._ir.traits import Trait
 
 Fact = TypeVar("Fact")
@@ -44,19 +44,18 @@ class Analysis(ABC, Generic[Fact]):
     def run(
         self, graph: Graph, sources: Mapping[Var, Fact | None], targets: Sequence[Var]
     ) -> list[Fact | None]:
-        env = dict(sources)
-        for node in ancestry(targets, sources, value_inputs)[0]:
-            facts = [env.get(var) for var in value_inputs(node)]
+        def rule(node: Node, facts: list[Fact | None]) -> list[Fact | None]:
             if all(fact is None for fact in facts):
-                continue
+                return [None] * len(node.outputs)
             if node.has(Trait.PASSES_ON):
-                results = facts
-            elif self.enters(node):
-                results = self._through_bodies(graph, node, facts)
-            else:
-                results = self.transfer(graph, node, facts)
-            env.update(zip(node.outputs, results, strict=True))
-        return [env.get(var) for var in targets]
+                return facts
+            return (self._through_bodies if self.enters(node) else self.transfer)(
+                graph, node, facts
+            )
+
+        nodes, roots = ancestry(targets, sources, value_inputs)
+        env = interpret(nodes, {var: sources.get(var) for var in roots}, rule, value_inputs)
+        return [env[var] for var in targets]
 
     def enters(self, node: Node) -> bool:
         return node.has(Trait.CALLS)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from scanflow._compat import jax_internals
-from scanflow._ir.graph import Graph, Node, Var, ancestry
+from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret
 from scanflow._ir.traits import Trait
 from scanflow._ir.trees import is_complex, is_key
 from scanflow._types import Tensor
@@ -98,9 +98,7 @@ def constant_value(
 ) -> np.ndarray | None:
     """The value of `var`, if it follows from concrete numbers alone."""
     assumed = assumed or {}
-    nodes, roots = ancestry(
-        [var], assumed, lambda n: n.inputs[:1] if n.has(Trait.PASSES_ON) else n.inputs
-    )
+    nodes, roots = ancestry([var], assumed, _operands)
     values = [assumed[root] if root in assumed else graph.constants.get(root) for root in roots]
     if any(value is None or jax_internals.is_tracer(value) for value in values):
         return None
@@ -109,14 +107,16 @@ def constant_value(
         return None
     if any(node.has_effects or node.is_costly for node in nodes):
         return None
-    env = {root: np.asarray(x, root.dtype) for root, x in zip(roots, values, strict=True)}
-    for node in nodes:
-        if node.has(Trait.PASSES_ON):
-            results = [env[node.inputs[0]]]
-        else:
-            results = bind_now(node, [env[v] for v in node.inputs])
-        env.update(zip(node.outputs, results, strict=True))
-    return np.asarray(env[var], var.dtype)
+
+    def rule(node: Node, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return inputs if node.has(Trait.PASSES_ON) else bind_now(node, inputs)
+
+    known = {root: np.asarray(x, root.dtype) for root, x in zip(roots, values, strict=True)}
+    return np.asarray(interpret(nodes, known, rule, _operands)[var], var.dtype)
+
+
+def _operands(node: Node) -> list[Var]:
+    return node.inputs[:1] if node.has(Trait.PASSES_ON) else node.inputs
 
 
 def as_constants(
@@ -128,8 +128,8 @@ def as_constants(
     def recipe(value: object) -> Callable[[], np.ndarray] | None:
         if not jax_internals.is_tracer(value):
             return partial(np.asarray, value) if is_at_hand(value) else None
-        origin, var = jax_internals.origin_of(value), Var(jax.typeof(value))
-        if not isinstance(origin, jax_internals.Origin):
+        origin, var = jax_internals.producer_of(value), Var(jax.typeof(value))
+        if not isinstance(origin, jax_internals.Producer):
             constant = None if origin is None else recipe(origin)
             return constant and (lambda: constant().astype(var.dtype))
         operands = [Var(jax.typeof(x)) for x in origin.inputs]

@@ -14,7 +14,7 @@ from scanflow._types import Array
 
 
 @dataclass(frozen=True)
-class Layout:
+class TreeInfo:
     structure: Any
     paths: list[str]
     types: list[Any]
@@ -22,7 +22,7 @@ class Layout:
 
 class Flat(NamedTuple):
     leaves: list[Any]
-    layout: Layout
+    layout: TreeInfo
 
     def tree(self) -> Any:
         return jax.tree.unflatten(self.layout.structure, self.leaves)
@@ -33,7 +33,7 @@ def flatten(tree: Any, what: str) -> Flat:
     pairs, structure = jax.tree.flatten_with_path(tree)
     paths = [what + jax.tree_util.keystr(path) for path, _ in pairs]
     leaves = [as_array(leaf, path) for path, (_, leaf) in zip(paths, pairs, strict=True)]
-    return Flat(leaves, Layout(structure, paths, list(map(jax.typeof, leaves))))
+    return Flat(leaves, TreeInfo(structure, paths, list(map(jax.typeof, leaves))))
 
 
 def as_array(value: Any, what: str) -> Array:

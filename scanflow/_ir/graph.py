@@ -1,7 +1,9 @@
 """A traced function as a flat dataflow graph, any part of which can be evaluated."""
 
+import copy
+import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -21,8 +23,14 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Var:
+    """A value of a graph. Vars are ordered by age, so a dict keyed by them is a pytree."""
+
     aval: Any  # JAX has no public type for all that a value can be
     node: "Node | None" = field(default=None, repr=False)
+    number: int = field(default_factory=itertools.count().__next__, repr=False)
+
+    def __lt__(self, other: "Var") -> bool:
+        return self.number < other.number
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -168,6 +176,13 @@ class Graph:
         self.constants[var] = value
         return var
 
+    def without_tracers(self) -> tuple["Graph", dict[Var, Array]]:
+        """A copy in which each traced constant is an input, and the values of those inputs."""
+        traced = {var: x for var, x in self.constants.items() if jax_internals.is_tracer(x)}
+        graph = copy.copy(self)
+        graph.constants = {var: x for var, x in self.constants.items() if var not in traced}
+        return graph, traced
+
     def descendants(self, sources: Iterable[Var], known: Container[Var] = ()) -> set[Var]:
         """`sources` and what is computed from them, other than through the values `known`."""
         reached = set(sources)
@@ -210,6 +225,25 @@ def ancestry(
             nodes[var.node] = None
             pending.extend(inputs_of(var.node))
     return sorted(nodes, key=lambda node: node.position), list(sources)
+
+
+def interpret(
+    nodes: Iterable[Node],
+    known: Mapping[Var, T],
+    rule: Callable[[Node, list[T]], Sequence[T]],
+    inputs_of: Callable[[Node], Sequence[Var]] = lambda node: node.inputs,
+) -> dict[Var, T]:
+    """Give each output of `nodes` the value `rule(node, values of its inputs)`, unless it is known.
+
+    Every pass over a graph in forward order is this function with another rule. `Node.bind` runs
+    the graph, and other rules carry facts, taints or symbols through it.
+    """
+    env = dict(known)
+    for node in nodes:
+        results = rule(node, [env[var] for var in inputs_of(node)])
+        for var, result in zip(node.outputs, results, strict=True):
+            env.setdefault(var, result)
+    return env
 
 
 def new_input(like: Shaped) -> Array:

@@ -249,7 +249,7 @@ def _scatter(node: Node, axis: int) -> Rule | None:
     return _bound(node, [axis, None, own]) if updates.shape[own] == target.shape[axis] else None
 
 
-class _Body:
+class _NarrowedBody:
     """A jaxpr, for the demands on some of its outputs."""
 
     def __init__(self, jaxpr: jax_internals.Jaxpr, wanted: Iterable[tuple[int, int]]) -> None:
@@ -275,11 +275,11 @@ def _through_bodies(node: Node, output: Var, axis: int) -> Rule | None:
         return None
     is_branch, position = node.name == "cond", node.outputs.index(output)
     jaxprs = node.eqn.params["branches"] if is_branch else [jax_internals.called_body(node.eqn)]
-    bodies = [_Body(jaxpr, [(position, axis)]) for jaxpr in jaxprs]
+    bodies = [_NarrowedBody(jaxpr, [(position, axis)]) for jaxpr in jaxprs]
     asks = list(dict.fromkeys(ask for body in bodies for ask in body.asks))
     inputs = [Demand(node.inputs[i + is_branch], own) for i, own in asks]
 
-    def run(body: _Body, member: Array, *values: Tensor) -> Tensor:
+    def run(body: _NarrowedBody, member: Array, *values: Tensor) -> Tensor:
         return body.run(member, dict(zip(asks, values, strict=True)))[0]
 
     if is_branch:
@@ -323,7 +323,7 @@ def _derivative(
         if i in floats
     }
     try:
-        body = _Body(jax.make_jaxpr(whole)(*likes), [(0, axis), (1, axis)])
+        body = _NarrowedBody(jax.make_jaxpr(whole)(*likes), [(0, axis), (1, axis)])
         if body.asks.keys() <= given.keys():
             value, tangent = body.run(primals[0], given)
             return value, tangent

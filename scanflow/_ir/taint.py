@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from scanflow._compat import jax_internals
-from scanflow._ir.graph import Graph, Node, Var, ancestry
+from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret
 from scanflow._ir.marks import role_of
 from scanflow._ir.narrowing import operand_demands
 from scanflow._ir.traits import Trait, index_positions
@@ -40,12 +40,12 @@ class Tracking:
         return result.taint
 
     def run(self, graph: Graph, given: Mapping[Var, Tainted], targets: Sequence[Var]) -> list:
-        env = {var: Tainted(value) for var, value in graph.constants.items()} | dict(given)
-        for node in ancestry(targets, given)[0]:
-            results = self._apply(node, [env[var] for var in node.inputs])
-            for var, result in zip(node.outputs, results, strict=True):
-                taint = None if result.taint is None else self.kept(node, result)
-                env.setdefault(var, Tainted(result.value, taint))
+        def rule(node: Node, inputs: list[Tainted]) -> list[Tainted]:
+            results = self._apply(node, inputs)
+            return [x if x.taint is None else Tainted(x.value, self.kept(node, x)) for x in results]
+
+        known = {var: Tainted(value) for var, value in graph.constants.items()} | dict(given)
+        env = interpret(ancestry(targets, given)[0], known, rule)
         return [env[var] for var in targets]
 
     def _apply(self, node: Node, inputs: list[Tainted]) -> Sequence[Tainted]:

@@ -17,7 +17,7 @@ from jax import lax
 
 from scanflow._compat import jax_internals
 from scanflow._ir.concrete import bind_now, runs_in_numpy
-from scanflow._ir.graph import Graph, Node, Var, ancestry, stage
+from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret, stage
 from scanflow._ir.traits import Trait
 from scanflow._ir.trees import Template
 from scanflow._types import Array, Shape, Tensor
@@ -97,17 +97,14 @@ class _Unrolling:
         return _Cells(cells, var.shape)
 
     def run(self, graph: Graph, given: dict[Var, _Cells], targets: Sequence[Var]) -> list[_Cells]:
-        env = dict(given)
+        def rule(node: Node, inputs: list[_Cells]) -> list[_Cells]:
+            return self._apply(node, inputs) or list(
+                map(self._split, node.bind([x.whole() for x in inputs]), node.outputs)
+            )
+
         nodes, sources = ancestry(targets, given)
-        env |= {var: self._split(graph.constants[var], var) for var in sources if var not in env}
-        for node in nodes:
-            inputs = [env[var] for var in node.inputs]
-            results = self._apply(node, inputs)
-            if results is None:
-                results = list(
-                    map(self._split, node.bind([x.whole() for x in inputs]), node.outputs)
-                )
-            env.update(zip(node.outputs, results, strict=True))
+        known = {var: self._split(graph.constants[var], var) for var in sources if var not in given}
+        env = interpret(nodes, given | known, rule)
         return [env[var] for var in targets]
 
     def _apply(self, node: Node, inputs: list[_Cells]) -> list[_Cells] | None:
@@ -187,14 +184,14 @@ class _Unrolling:
         long = [axis for axis, size in enumerate(shape) if size != self._grid(shape)[axis]]
         targets = [long.index(places[axis]) for axis in value.long]
 
-        def turned(cell: Tensor) -> Tensor:
+        def transposed(cell: Tensor) -> Tensor:
             if not np.ndim(cell) or targets == list(range(len(long))):
                 return cell
             return jnp.moveaxis(
                 jnp.expand_dims(cell, range(len(targets), len(long))), range(len(targets)), targets
             )
 
-        return _each(turned, cells.reshape([sizes.get(axis, 1) for axis in range(len(shape))]))
+        return _each(transposed, cells.reshape([sizes.get(axis, 1) for axis in range(len(shape))]))
 
     def _sliced(
         self, value: _Cells, starts: Shape, stops: Shape, shape: Shape

@@ -5,14 +5,11 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from scanflow._compat.numpyro_internals import Message
 from scanflow._ir.trees import extend_to
-from scanflow._sites.publish import details_of
-from scanflow._sites.record import full_shape
+from scanflow._trace.model_info import ModelInfo, SiteInfo
 from scanflow._types import Shape
 
 if TYPE_CHECKING:
@@ -83,18 +80,14 @@ class Axes:
 
     def __init__(
         self,
-        trace: Callable[[], Mapping[str, Message]],
+        info: ModelInfo,
         coords: Mapping[str, Sequence],
         dims: Mapping[str, Sequence[str]],
     ) -> None:
-        wanted: dict[str, tuple[Shape, list[str | None]]] = {}
-
-        def look() -> None:
-            for name, site in trace().items():
-                if jax.tree_util.all_leaves([site["value"]]):
-                    wanted[name] = _wanted_names(site)
-
-        jax.eval_shape(look)
+        sites = info.of_kind("latent", "observed", "factor", "deterministic")
+        wanted = {
+            n: (x.shape, _wanted_names(x, x.shape)) for n, x in sites.items() if x.shape is not None
+        }
         _name_status_axes(wanted)
         for name, own in dims.items():
             if name not in wanted or len(own) > len(wanted[name][0]):
@@ -202,20 +195,18 @@ class Axes:
         return _dataset(variables, labels).assign_coords(places)
 
 
-def _wanted_names(site: Message) -> tuple[Shape, list[str | None]]:
-    is_sample = site["type"] == "sample"
-    shape = full_shape(site) if is_sample else np.shape(site["value"])
-    names: list[str | None] = [None] * len(shape)
-    loops = details_of(site).axes
-    names[: len(loops)] = [axis.name or ("unit" if axis.is_map else "time") for axis in loops]
-    plates = site["cond_indep_stack"]
+def _wanted_names(site: SiteInfo, shape: Shape) -> list[str | None]:
+    """For each axis of a site, the name of the loop or the plate that it belongs to."""
+    names: list[str | None] = [x.name or ("unit" if x.is_map else "time") for x in site.axes]
+    names += [None] * (len(shape) - len(names))
     # A deterministic site does not say where its batch ends, so the plates' sizes must.
-    for end in [len(shape) - site["fn"].event_dim] if is_sample else range(len(shape), 0, -1):
-        if all(end + x.dim >= len(loops) and shape[end + x.dim] == x.size for x in plates):
-            for plate in plates:
+    ends = range(len(shape), 0, -1) if site.kind == "deterministic" else [len(site.batch_shape)]
+    for end in ends:
+        if all(end + x.dim >= len(site.axes) and shape[end + x.dim] == x.size for x in site.plates):
+            for plate in site.plates:
                 names[end + plate.dim] = plate.name
             break
-    return shape, names
+    return names
 
 
 def _name_status_axes(wanted: dict[str, tuple[Shape, list[str | None]]]) -> None:

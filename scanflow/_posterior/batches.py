@@ -10,13 +10,13 @@ from jax import lax
 from scanflow._compat import jax_internals
 from scanflow._ir.compiled import kept_program
 from scanflow._ir.trees import is_float
-from scanflow._posterior.runs import Draw, Result
+from scanflow._posterior.per_draw import Draw, DrawResult
 from scanflow._tuning import tuning
 from scanflow._types import Key, PyTree
 
 
 def over_draws(
-    one: Callable[[Key, Draw], Result], key: Key, draws: Mapping[str, np.ndarray], count: int
+    one: Callable[[Key, Draw], DrawResult], key: Key, draws: Mapping[str, np.ndarray], count: int
 ) -> dict[str, np.ma.MaskedArray]:
     """Masked arrays with the draws first, which hold NaN under the mask if they can."""
     keys = jax.random.split(key, count)

@@ -12,17 +12,17 @@ from numpyro.distributions import Distribution, constraints
 
 from scanflow._accelerate.arguments import Arguments
 from scanflow._compat.numpyro_internals import Message
-from scanflow._control.observe import IMPUTED
 from scanflow._ir.trees import extend_to
-from scanflow._posterior import padding, runs
-from scanflow._posterior.faults import Faults
+from scanflow._posterior import padding, per_draw
 from scanflow._posterior.keeping import GIVEN, IS_GIVEN, Keep, Kept, padded
 from scanflow._posterior.padding import Reading
-from scanflow._posterior.runs import Draw, Entries, Fit, Result, Trace
+from scanflow._posterior.per_draw import Draw, DrawResult, Entries, Fit, Trace
+from scanflow._primitives.observe import IMPUTED
 from scanflow._sites.distribution import entries_of
 from scanflow._sites.layers import each_entry, unwrapped
-from scanflow._sites.publish import details_of, live
+from scanflow._sites.publish import live, record_of
 from scanflow._sites.record import full_shape, is_factor, notes_of
+from scanflow._trace.flags import Flags
 from scanflow._types import Array, Key, Mask, Tensor
 
 # The same entry is scored by two programs, which round differently.
@@ -39,20 +39,20 @@ class _Past(NamedTuple):
     is_scored: Mask
 
 
-def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> Result:
+def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult:
     fit_key, key = jax.random.split(key)
     fitted, faults = fit.trace(fit_key, draw)
     past = _past_of(fitted)
 
-    def new_run(arguments: Arguments) -> Reading[tuple[Result, Faults]]:
+    def new_run(arguments: Arguments) -> Reading[tuple[DrawResult, Flags]]:
         keep = Keep({name: x.kept for name, x in past.items()}, is_forecast=True)
-        trace, flags = runs.rerun(
+        trace, flags = per_draw.rerun(
             partial(fit.model, *arguments[0], **arguments[1]), keep, key, draw
         )
         return _outcome(trace, flags, keep, past)
 
     def old_run() -> object:
-        return runs.densities(fit.as_written(fit_key, runs.values_of(fitted) | draw)[0])
+        return per_draw.densities(fit.as_written(fit_key, per_draw.values_of(fitted) | draw)[0])
 
     ((sites, causes), effects), readers = padding.run(new_run, arguments, old_run, fit[1:3])
     faults.update(causes)
@@ -64,14 +64,14 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> Result:
             entries,
         )
     faults.update(effects)
-    return Result(sites, faults)
+    return DrawResult(sites, faults)
 
 
 def _past_of(fitted: Trace) -> dict[str, _Past]:
     past = {}
     for name, site in fitted.items():
         if site["type"] == "sample" and not is_factor(site):
-            kept, reached = runs.coordinates(site), live(site)
+            kept, reached = per_draw.coordinates(site), live(site)
             density = jnp.where(reached, site["fn"].log_prob(site["value"]), 0)
             is_scored = reached if kept.where is None else _any_coordinate(kept.where, reached)
             past[name] = _Past(site, kept, density, is_scored)
@@ -91,7 +91,7 @@ def _past_of(fitted: Trace) -> dict[str, _Past]:
 
 def _is_imputed(name: str, trace: Trace) -> bool:
     source = trace.get(name.removesuffix(IMPUTED))
-    return name.endswith(IMPUTED) and source is not None and details_of(source).gaps is not None
+    return name.endswith(IMPUTED) and source is not None and record_of(source).gaps is not None
 
 
 def _any_coordinate(coordinates: Tensor, like: Mask) -> Mask:
@@ -99,41 +99,43 @@ def _any_coordinate(coordinates: Tensor, like: Mask) -> Mask:
 
 
 def _outcome(
-    trace: Trace, flags: Faults, keep: Keep, past: Mapping[str, _Past]
-) -> Reading[tuple[Result, Faults]]:
+    trace: Trace, flags: Flags, keep: Keep, past: Mapping[str, _Past]
+) -> Reading[tuple[DrawResult, Flags]]:
     """The result with the faults that padding cannot cause, and those that it can."""
-    sites, causes, effects = {}, Faults(), Faults()
-    laws, stale = {}, []
+    sites, causes, effects = {}, Flags(), Flags()
+    densities_and_drawn, stale = {}, []
     for name, site in trace.items():
         if site["type"] != "sample":
-            sites[name] = runs.entries(site)
+            sites[name] = per_draw.entries(site)
         elif not is_factor(site):
-            value, counts = runs.entries(site)
-            counts = jnp.broadcast_to(extend_to(counts, value.ndim), value.shape)
+            value, is_scored = per_draw.entries(site)
+            is_scored = jnp.broadcast_to(extend_to(is_scored, value.ndim), value.shape)
             is_kept, was_gap, was_masked = _old_masks(past.get(name), value)
-            is_nan = runs.is_nan_draw(site)
+            is_nan = per_draw.is_nan_draw(site)
             # A gap whose covariate is missing too has no law, and stays a gap.
-            sites[name] = Entries(value, counts & ~(was_gap & extend_to(is_nan, value.ndim)))
-            is_drawn = _any_coordinate(counts & ~is_kept & ~was_gap, is_nan)
-            runs.add_nan_draws(effects, name, is_drawn & is_nan)
-            laws[name] = (
+            sites[name] = Entries(value, is_scored & ~(was_gap & extend_to(is_nan, value.ndim)))
+            is_drawn = _any_coordinate(is_scored & ~is_kept & ~was_gap, is_nan)
+            per_draw.add_nan_draws(effects, name, is_drawn & is_nan)
+            densities_and_drawn[name] = (
                 site["fn"].log_prob(site["value"]),
-                _any_coordinate(counts & ~is_kept, is_nan),
+                _any_coordinate(is_scored & ~is_kept, is_nan),
             )
 
-            is_given = _check_data(causes, site, counts, past.get(name))
+            is_given = _check_data(causes, site, is_scored, past.get(name))
             if name in keep.data and keep.data[name].shape == value.shape:
-                is_as_fitted = (is_kept & is_given) | was_gap | (was_masked & ~counts)
+                is_as_fitted = (is_kept & is_given) | was_gap | (was_masked & ~is_scored)
                 stale.append((keep.data[name], extend_to(live(site), value.ndim) & ~is_as_fitted))
     for name, old in past.items():
         effects.add(
             f"site '{name}': the new run changes the law of {{entry}}, which was fitted, or no "
             "longer reaches it, so it rewrites the past. Keep the old part of every argument as it "
             "was, and carry the site's value in place of the data.",
-            old.is_scored & ~_has_same_law(trace[name], old) if name in trace else old.is_scored,
+            old.is_scored & ~_has_same_distribution(trace[name], old)
+            if name in trace
+            else old.is_scored,
         )
     effects.update(flags)
-    return Reading((Result(sites, causes), effects), laws, stale, keep.series)
+    return Reading((DrawResult(sites, causes), effects), densities_and_drawn, stale, keep.series)
 
 
 def _old_masks(past: _Past | None, like: Array) -> list[Mask]:
@@ -145,15 +147,15 @@ def _old_masks(past: _Past | None, like: Array) -> list[Mask]:
     return [padded(jnp.broadcast_to(mask, value.shape), like.shape) for mask in masks]
 
 
-def _check_data(faults: Faults, site: Message, counts: Mask, past: _Past | None) -> Mask:
+def _check_data(faults: Flags, site: Message, is_scored: Mask, past: _Past | None) -> Mask:
     """Object to data that the fit did not have. The result is where the site was given any."""
-    answers = details_of(site).answers or notes_of(site).answers
-    if GIVEN not in answers:
-        return jnp.zeros_like(counts)
-    data, is_given = (answers[key].reshape(counts.shape) for key in (GIVEN, IS_GIVEN))
-    is_given, is_old, had_data = is_given > 0, jnp.zeros_like(counts), jnp.zeros_like(counts)
+    results = record_of(site).results or notes_of(site).results
+    if GIVEN not in results:
+        return jnp.zeros_like(is_scored)
+    data, is_given = (results[key].reshape(is_scored.shape) for key in (GIVEN, IS_GIVEN))
+    is_given, is_old, had_data = is_given > 0, jnp.zeros_like(is_scored), jnp.zeros_like(is_scored)
     if past is not None and past.site["is_observed"]:
-        old = runs.coordinates(past.site)
+        old = per_draw.coordinates(past.site)
         had_data, was_gap, _ = _old_masks(past._replace(kept=old), data)
         # What a dead or masked entry held may be there still: the fit ignored it too.
         is_within = padded(jnp.ones(old.value.shape, bool), data.shape)
@@ -163,18 +165,18 @@ def _check_data(faults: Faults, site: Message, counts: Mask, past: _Past | None)
         f"site '{name}': a forecast takes the data of the fit, extended by gaps, but {{entry}} "
         "holds a new value, which it would ignore. Mark what is to be drawn with NaN, or with "
         "`missing` in sf.observe. To take new data in, fit the model to them.",
-        counts & is_given & ~is_old,
+        is_scored & is_given & ~is_old,
     )
     faults.add(
         f"site '{name}': {{entry}} had data in the fit and is a gap now, but the draws have seen "
         "those data. Pass them all, or none. To forecast from an earlier origin, fit the model to "
         "the data before it.",
-        counts & had_data & ~is_given & (counts & had_data & is_given).any(),
+        is_scored & had_data & ~is_given & (is_scored & had_data & is_given).any(),
     )
     return is_given
 
 
-def _has_same_law(site: Message, past: _Past) -> Mask:
+def _has_same_distribution(site: Message, past: _Past) -> Mask:
     """By its density; or by its mean and variance, since that of a large value rounds badly."""
     old = tuple(map(slice, past.is_scored.shape))
     density = jnp.broadcast_to(site["fn"].log_prob(site["value"]), live(site).shape)[old]
@@ -202,7 +204,7 @@ def _moments(site: Message) -> tuple[Array, Array]:
 
 def _rounding(past: _Past, mean: Array) -> Array:
     """How far apart two runs can be, if each step rounds the state that sets this mean."""
-    times = [i for i, axis in enumerate(details_of(past.site).axes) if not axis.is_map]
+    times = [i for i, axis in enumerate(record_of(past.site).spec.axes) if not axis.is_map]
     size = jnp.where(extend_to(past.is_scored, mean.ndim), jnp.abs(mean), 0)
     size = size.max(times, keepdims=True, initial=0)
     if _support_of_one(past.site) is not constraints.real:  # the state is most likely its log

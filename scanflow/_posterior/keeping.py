@@ -14,9 +14,9 @@ from scanflow._sites.gaps import Marginal, as_support_type, complete, has_margin
 from scanflow._sites.layers import reads_nan, require_sampler, unwrapped, with_event_axes
 from scanflow._sites.masked import masked_entries
 from scanflow._sites.record import Notes, full_shape, is_factor, notes_of
-from scanflow._tracing import given
-from scanflow._tracing.frame import FRAMES, Frame, StepHandler, both, whole_series
-from scanflow._tracing.proxies import planned_shape
+from scanflow._trace import given
+from scanflow._trace.frame import FRAMES, Frame, StepHandler, both, whole_series
+from scanflow._trace.proxies import planned_shape
 from scanflow._types import Array, Mask, Shape, Tensor
 
 # The answers that say what data a site was given, and which of its coordinates they cover.
@@ -103,9 +103,9 @@ class Keep(StepHandler):
         is_given = both(
             ~jnp.isnan(data), None if is_given is None else with_event_axes(is_given, rank)
         )
-        answers = {GIVEN: jnp.where(is_given, data, 0), IS_GIVEN: is_given}
+        results = {GIVEN: jnp.where(is_given, data, 0), IS_GIVEN: is_given}
         events = (*shape[: len(shape) - rank], int(np.prod(shape[len(shape) - rank :])))
-        notes.answers = {key: x.reshape(events) for key, x in answers.items()}
+        notes.results = {key: x.reshape(events) for key, x in results.items()}
 
     def _at_this_step(self, msg: Message, loops: list[Frame]) -> Kept:
         kept, step_shape = self._kept[msg["name"]], planned_shape(msg)

@@ -36,7 +36,9 @@ class Reading(NamedTuple, Generic[T]):
     """A run's result, and what it takes to check that for padding."""
 
     result: T
-    laws: dict[str, tuple[Traced, Traced]]  # each site's density, and the entries that it drew
+    densities_and_drawn: dict[
+        str, tuple[Traced, Traced]
+    ]  # each site's density, and the entries that it drew
     stale: list[tuple[Traced, Traced]]  # series of observations, and where a site ignored them
     series: dict[str, list[Traced]]  # as in `Keep`
 
@@ -57,7 +59,7 @@ def run(
     arrays = _concrete_arrays(graph)
     series = {var for own in found.series.values() for var in own} & arrays.keys()
     suspects = {var for var, x in arrays.items() if np.isnan(x).any()} | series
-    densities = [density for density, _ in found.laws.values()]
+    densities = [density for density, _ in found.densities_and_drawn.values()]
     suspects = _reaching(graph, [*suspects, *(var for var, _ in found.stale)], densities)
 
     given: dict[Var, Tainted] = {}
@@ -76,7 +78,7 @@ def run(
             given[var] = Tainted(data, is_stale | given.get(var, Tainted(data)).filled().taint)
 
     results = _Padding(graph).run(graph, given, densities) if given else []
-    pairs = zip(values.laws.items(), results, strict=False)
+    pairs = zip(values.densities_and_drawn.items(), results, strict=False)
     return values.result, {
         name: x.taint & drawn for (name, (_, drawn)), x in pairs if x.taint is not None
     }

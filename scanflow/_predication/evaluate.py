@@ -12,7 +12,7 @@ from jax import lax
 
 from scanflow._compat import jax_internals
 from scanflow._ir.concrete import constant_value
-from scanflow._ir.graph import Graph, Node, Var, ancestry, stage
+from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret, stage
 from scanflow._ir.trees import Template, is_float, where, zeros_of
 from scanflow._predication import guards
 from scanflow._predication.gates import any_lane, gate, reuse
@@ -62,7 +62,7 @@ class Evaluation:
         known: Mapping[Var, Any],
         targets: Iterable[Var],
         *,
-        in_loop: bool,
+        in_loop: bool = True,
         saved: Mapping[Var, Saved] | None = None,
         bind: Bind = Node.bind,
     ) -> None:
@@ -83,6 +83,12 @@ class Evaluation:
                 self._members.setdefault(group, []).append(node)
             if group is not None or node.has_effects:
                 self._sources.update(node.outputs)
+
+    @classmethod
+    def of(cls, graph: Graph, known: Mapping[Var, Any], tree: T, bind: Bind = Node.bind) -> T:
+        """`tree` with a value in the place of each `Var`. No effect is run."""
+        template, targets = Template.split(tree, Var)
+        return template.fill(cls(graph, known, targets, bind=bind)(targets))
 
     def __call__(self, targets: Sequence[Var]) -> list[Any]:
         # A literal of the jaxpr is a Python or NumPy number.
@@ -222,18 +228,20 @@ class Evaluation:
             elements = self._graph.elements.get(group.identity, {})
             bind = partial(bind_for_live_elements, live=mask, elements=elements)
 
+        def rule(node: Node, inputs: list[Array]) -> list[Array]:
+            if node in lookups:
+                results = list(map(enter, node.bind([given[node.inputs[0]], *inputs])))
+            else:
+                results = list(self.apply(bind, node, inputs))
+            for i, var in enumerate(node.outputs):
+                if var in reusable:
+                    results[i] = (
+                        reuse(reusable[var], results[i]) if is_float(var) else reusable[var]
+                    )
+            return results
+
         def compute() -> tuple[list[Any], list[Any]]:
-            local = dict(env)
-            for node in nodes:
-                if node in lookups:
-                    indices = [local[var] for var in node.inputs[1:]]
-                    results = list(map(enter, node.bind([given[node.inputs[0]], *indices])))
-                else:
-                    results = list(self.apply(bind, node, [local[var] for var in node.inputs]))
-                for var, value in zip(node.outputs, results, strict=True):
-                    if var in reusable:
-                        value = reuse(reusable[var], value) if is_float(var) else reusable[var]
-                    local[var] = value
+            local = interpret(nodes, env, rule, lambda node: node.inputs[node in lookups :])
             return [local[v] for v in targets], lax.stop_gradient([local[v] for v in exported])
 
         def skip() -> tuple[list[Any], list[Any]]:
@@ -281,7 +289,7 @@ class Program(NamedTuple):
 
         return cls(graph, {node: mask_at(node) for node in graph.nodes if node.has_effects})
 
-    def run(self, known: Mapping[Var, Any], tree: T, *, in_loop: bool) -> T:
+    def run(self, known: Mapping[Var, Any], tree: T, *, in_loop: bool = True) -> T:
         """`tree` with a value for each `Var`, after running every effect."""
         template, targets = Template.split(tree, Var)
         roots = [v for n, live in self.effects.items() for v in (*n.inputs, *n.outputs, live) if v]
@@ -294,4 +302,4 @@ class Program(NamedTuple):
 def call_where(live: Mask, fn: Callable[[PathCondition], Any]) -> Any:
     """The result of `fn`, which guards it with the `PathCondition` of `live` that it is given."""
     graph, result = stage(lambda: fn(PathCondition(live, 0)))
-    return Program.of(graph).run({}, result, in_loop=True)
+    return Program.of(graph).run({}, result)

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from scanflow._compat import jax_internals
-from scanflow._ir.graph import Graph, Node
+from scanflow._ir.graph import Graph, Node, interpret
 from scanflow._ir.traits import Trait
 from scanflow._ir.trees import extend_to, fits, is_float, is_key, where, without_trailing_ones
 from scanflow._predication.gates import as_bookkeeping, first_live, reuse
@@ -150,10 +150,8 @@ def _safe_body(body: jax_internals.Jaxpr) -> jax_internals.Jaxpr:
     graph = Graph(body)
 
     def run(*arguments: Array) -> list[Array]:
-        env = graph.constants | dict(zip(graph.inputs, arguments, strict=True))
-        for node in graph.nodes:
-            results = bind_holding_nonfinite(node, [env[var] for var in node.inputs])
-            env.update(zip(node.outputs, results, strict=True))
+        known = graph.constants | dict(zip(graph.inputs, arguments, strict=True))
+        env = interpret(graph.nodes, known, bind_holding_nonfinite)
         return [env[var] for var in graph.outputs]
 
     return jax_internals.replace_body(body, run)

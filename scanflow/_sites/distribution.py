@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDistribution
 
-from scanflow._compat import numpyro_internals
+from scanflow._compat import callers
 from scanflow._ir.trees import where
 from scanflow._sites.layers import each_entry, each_number, unwrapped, with_event_axes
 from scanflow._sites.pseudo_prior import PseudoPrior
@@ -53,7 +53,7 @@ class SiteDistribution(Distribution):
 
     def log_prob(self, value: Array, intermediates: object = None) -> Array:
         if value is self.own_value and self.own_log_prob is not None:
-            if self.own_total is not None and numpyro_internals.caller_adds_up():
+            if self.own_total is not None and callers.caller_adds_up():
                 return self.own_total
             return self.own_log_prob
         log_prob = self.entries.log_prob(value)

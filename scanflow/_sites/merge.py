@@ -23,9 +23,9 @@ def merge_sites(
     groups: dict[Hashable, dict[str, Site]] = {}
     for label, sites in branches.items():
         for site in sites:
-            groups.setdefault(site.info.identity, {})[label] = site
+            groups.setdefault(site.spec.identity, {})[label] = site
     sequences = [
-        [x.info.identity for x in sites if x.info.is_sample] for sites in branches.values()
+        [x.spec.identity for x in sites if x.spec.is_sample] for sites in branches.values()
     ]
     order, misplaced = _common_order(list(groups), sequences)
     merged = []
@@ -34,10 +34,10 @@ def merge_sites(
         first, *others = group.values()
         if others:
             _check_alike(group, primitive, broadcast)
-            first = (_merge_samples if first.info.is_sample else _merge_deterministic)(
+            first = (_merge_samples if first.spec.is_sample else _merge_deterministic)(
                 [first, *others]
             )
-        merged.append(first.with_info(is_misplaced=True) if key in misplaced else first)
+        merged.append(first.with_spec(is_misplaced=True) if key in misplaced else first)
     return merged
 
 
@@ -65,19 +65,19 @@ def _check_alike(group: dict[str, Site], primitive: str, broadcast: bool) -> Non
     first = next(iter(group.values()))
     rules: dict[str, Callable[[Site], Any]] = {
         "kind": lambda s: (
-            ("observed", "latent")[s.info.is_latent] if s.info.is_sample else "deterministic"
+            ("observed", "latent")[s.spec.is_latent] if s.spec.is_sample else "deterministic"
         ),
-        "number of loops around it": lambda s: s.info.time_rank,
+        "number of loops around it": lambda s: s.spec.time_rank,
         "structure": lambda s: jax.tree.structure(s.value),
     }
     if not broadcast:
         rules["shape"] = lambda s: ", ".join(str(x.shape) for x in leaves_of(s.value))
-    if first.info.is_sample:
+    if first.spec.is_sample:
         rules["event shape"] = lambda s: s.fn.event_shape
         rules["kind of support"] = lambda s: ("continuous", "discrete")[
             bool(s.support and s.support.is_discrete)
         ]
-    if first.info.is_latent:
+    if first.spec.is_latent:
         rules["unconstrained event shape"] = _unconstrained_shape
     for quality, read in rules.items():
         found = {label: str(read(site)) for label, site in group.items()}
@@ -85,7 +85,7 @@ def _check_alike(group: dict[str, Site], primitive: str, broadcast: bool) -> Non
             listing = " and ".join(f"{text} in {label}" for label, text in found.items())
             raise ValueError(
                 f"{primitive}: a site that several branches hold must have one {quality}, but "
-                f"'{first.info.name}' has {listing}. Make them agree, or give the sites different "
+                f"'{first.spec.name}' has {listing}. Make them agree, or give the sites different "
                 "names."
             )
 
@@ -105,7 +105,7 @@ def _merge_deterministic(sites: list[Site]) -> Site:
 
 def _merge_samples(sites: list[Site]) -> Site:
     # Dead entries take the first support, which must then admit every value.
-    sizes = [0 if site.info.choices is None else len(site.info.choices) for site in sites]
+    sizes = [0 if site.spec.choices is None else len(site.spec.choices) for site in sites]
     sites = [sites[i] for i in np.argsort(np.negative(sizes), kind="stable")]
     first, fn = sites[0], Branched([site.fn for site in sites])
     masks = [option.live for option in fn.options]
@@ -117,7 +117,7 @@ def _merge_samples(sites: list[Site]) -> Site:
     scales = [1.0 if site.scale is None else site.scale for site in sites]
     same_scale = all(isinstance(s, (int, float)) and s == scales[0] for s in scales)
     value_masks = [with_event_axes(mask, fn.event_dim) for mask in masks]
-    choices: list[Any] = [site.info.choices for site in sites]
+    choices: list[Any] = [site.spec.choices for site in sites]
     gaps = [site.gaps for site in sites if site.gaps is not None]
     merged = first._replace(
         fn=fn,
@@ -129,17 +129,17 @@ def _merge_samples(sites: list[Site]) -> Site:
         given=agreed("given", lambda values: first_where(value_masks, values)),
         unconstrained=agreed("unconstrained", lambda values: values[0]),
         gaps=reduce(jnp.logical_or, gaps) if gaps else None,
-        answers={
-            key: sum(site.answers[key] for site in sites if key in site.answers)
-            for key in sorted({key for site in sites for key in site.answers})
+        results={
+            key: sum(site.results[key] for site in sites if key in site.results)
+            for key in sorted({key for site in sites for key in site.results})
         },
     )
-    loops = {tuple(axis.order for axis in site.info.axes) for site in sites}
-    return merged.with_info(
-        is_misplaced=len(loops) > 1 or any(site.info.is_misplaced for site in sites),
-        is_pooled=any(site.info.is_pooled for site in sites),
-        is_data=any(site.info.is_data for site in sites),
-        covers=frozenset().union(*(site.info.covers for site in sites)),
-        has_rsample=all(site.info.has_rsample for site in sites),
+    loops = {tuple(axis.order for axis in site.spec.axes) for site in sites}
+    return merged.with_spec(
+        is_misplaced=len(loops) > 1 or any(site.spec.is_misplaced for site in sites),
+        is_pooled=any(site.spec.is_pooled for site in sites),
+        is_data=any(site.spec.is_data for site in sites),
+        covers=frozenset().union(*(site.spec.covers for site in sites)),
+        has_rsample=all(site.spec.has_rsample for site in sites),
         choices=None if any(x is None for x in choices) else reduce(np.union1d, choices),
     )

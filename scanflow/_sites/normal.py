@@ -16,11 +16,11 @@ from scanflow._types import Mask, Traced
 
 
 class NormalForm(NamedTuple):
-    """`loc` and `counts` have the shape of the site. Outside `counts` nothing has meaning."""
+    """`loc` and `is_scored` have the shape of the site. Outside `is_scored` nothing has meaning."""
 
     loc: Traced
     scale: Traced  # for each coordinate; or with one more axis, a Cholesky factor along the last
-    counts: Traced
+    is_scored: Traced
 
     @property
     def is_joint(self) -> bool:
@@ -34,7 +34,7 @@ class NormalForm(NamedTuple):
     @property
     def is_valid(self) -> Traced:
         """Where it has a density, or a limit of one. A filter would not notice a scale's sign."""
-        return ~self.counts | (
+        return ~self.is_scored | (
             jnp.isfinite(self.loc) & jnp.isfinite(self.spread) & (self.spread >= 0)
         )
 
@@ -45,12 +45,12 @@ class NormalForm(NamedTuple):
         return self._replace(scale=where(is_diagonal, self.scale[..., None], 0))
 
     def only_where(self, mask: Mask, event_rank: int) -> "NormalForm":
-        return self._replace(counts=self.counts & with_event_axes(mask, event_rank))
+        return self._replace(is_scored=self.is_scored & with_event_axes(mask, event_rank))
 
     def of_shape(self, shape: tuple[int, ...]) -> "NormalForm":
         scale = jnp.broadcast_to(self.scale, shape + shape[-1:] * self.is_joint)
-        loc, counts = jnp.broadcast_to(self.loc, shape), jnp.broadcast_to(self.counts, shape)
-        return NormalForm(loc.astype(float), scale.astype(float), counts)
+        loc, is_scored = jnp.broadcast_to(self.loc, shape), jnp.broadcast_to(self.is_scored, shape)
+        return NormalForm(loc.astype(float), scale.astype(float), is_scored)
 
 
 def normal_form(fn: Distribution, may_be_masked: bool) -> NormalForm | None:
@@ -101,7 +101,7 @@ def _given_the_rest(form: NormalForm, fn: Completion) -> NormalForm:
     shift = times(factor, where(missing[..., None], 0, noise))[..., 0]
     is_open = missing[..., None] & missing[..., None, :]
     scale = where(is_open, factor, jnp.eye(missing.shape[-1]))
-    return NormalForm(form.loc + shift, scale, form.counts & missing)
+    return NormalForm(form.loc + shift, scale, form.is_scored & missing)
 
 
 def _of_branches(fn: Branched, may_be_masked: bool) -> NormalForm | None:
@@ -117,6 +117,6 @@ def _of_branches(fn: Branched, may_be_masked: bool) -> NormalForm | None:
         result = NormalForm(
             where(taken, form.loc, result.loc),
             where(with_event_axes(taken, form.is_joint), form.scale, result.scale),
-            form.counts | result.counts,
+            form.is_scored | result.is_scored,
         )
     return result

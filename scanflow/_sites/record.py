@@ -1,7 +1,7 @@
 """The record of one site on its way out of steps and branches, towards a trace."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -15,9 +15,9 @@ from numpyro.distributions.constraints import Constraint
 
 from scanflow._compat.jax_internals import now_if_possible
 from scanflow._compat.numpyro_internals import Handler, Message
+from scanflow._goal import InferenceMode, Method
 from scanflow._ir.graph import Var
 from scanflow._ir.trees import Template, map_leaves, with_rank
-from scanflow._mode import InferenceMode, Method
 from scanflow._predication.guards import PathCondition
 from scanflow._sites import supports
 from scanflow._sites.gaps import family_of
@@ -28,7 +28,7 @@ NOTES = "_scanflow_notes"
 # Marks the site that stands for a summed-out loop's last state.
 LAST_STATE = "_scanflow_last_state"
 # The answer that holds a site's density as an accelerated model sees it, whatever masks it outside.
-BARE = "bare"
+UNMASKED = "unmasked"
 _NUMBERS = (np.ndarray, np.generic, int, float, complex)
 _COUNTING_FROM_ZERO = (
     dist.BernoulliLogits,
@@ -48,7 +48,7 @@ class Notes:
     given: Array | None = None  # a value from outside, which dead entries keep too
     prefixes: list[tuple[Any, Any]] = field(default_factory=list)  # (applies, value), short series
     is_given: Any = None  # where `given` applies, if not everywhere
-    counts: Any = None  # where a short observation adds to the density
+    is_scored: Any = None  # where a short observation adds to the density
     unconstrained: Array | None = None
     is_gibbs_state: bool = False
     is_summed_out: bool = False
@@ -63,8 +63,8 @@ class Notes:
     is_start: bool = False  # whether that handler is an init strategy
     method: Method | None = None
     label: str = ""  # its name in an accelerated model, whatever a `scope` outside makes of it
-    bare_fn: Distribution | None = None  # before the handlers outside an accelerated model
-    answers: dict[str, Array] = field(default_factory=dict)  # as those of a `Site`
+    unmasked_fn: Distribution | None = None  # before the handlers outside an accelerated model
+    results: dict[str, Array] = field(default_factory=dict)  # as those of a `Site`
 
 
 def notes_of(message: Message) -> Notes:
@@ -85,21 +85,22 @@ class Axis(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Flag:
-    """Something that can go wrong at run time."""
+class Outside:
+    """What ties a site to the handlers outside its step. It may hold tracers of theirs."""
 
-    message: str
-    warns_at_once: bool = False  # also outside `jit`
-    is_heeded: Callable[[], bool] = lambda: False  # by the model itself, once it has been traced
+    observers: tuple[Handler, ...] = ()  # the `trace` handlers, or their proxies, that wait for it
+    guide: Distribution | None = None  # the distribution of the site that `replay` took it from
+    dead_key: Key | None = None  # from which its dead entries are drawn
 
 
 @dataclass(frozen=True)
-class Info:
+class SiteSpec:
     """The part of a site that is the same at every step."""
 
     name: str
-    observers: tuple[Handler, ...]
-    plate_dims: frozenset[int]
+    plate_dims: frozenset[int] = frozenset()
+    traces: frozenset[int] = frozenset()  # the `id` of each real `trace` handler that sees it
+
     time_rank: int = 0
     enumerated_rank: int = 0  # batch axes, next to time, of variables enumerated outside
     is_sample: bool = False
@@ -108,8 +109,6 @@ class Info:
     family: str = ""
     has_rsample: bool = False
     choices: np.ndarray | None = None
-    guide: Distribution | None = None
-    dead_key: Key | None = None
     depth: int = 0  # how many exits precede it in the innermost body that it has left
     axes: tuple[Axis, ...] = ()  # of the loops around it, outermost first
     is_pooled: bool = False  # a chain was integrated out of its density, which `fn` no longer gives
@@ -121,12 +120,12 @@ class Info:
     # evidence, and the sites whose evidence is in them already.
     open_plates: frozenset[int] | None = None
     covers: frozenset[str] = frozenset()
-    flag: Flag | None = None  # for a record that is no site, and says where that has happened
+    output: Hashable = None  # the key of a side output, which travels like a site but is none
 
     @property
     def identity(self) -> Hashable:
         """Equal for the records of one site in several branches."""
-        return self.name, self.flag, *map(id, self.observers)
+        return self.name, self.output, self.traces
 
     def require_one_past(self) -> None:
         if self.is_misplaced:
@@ -138,7 +137,9 @@ class Info:
 
 
 class Site(NamedTuple):
-    info: Info
+    """A site's arrays, in one step or stacked over the loops that it has left so far."""
+
+    spec: SiteSpec
     message: Message  # the fields that have no entry below
     value: Traced
     # None if certainly live. Lines up with a sample's batch, and a deterministic's leading axes.
@@ -152,17 +153,23 @@ class Site(NamedTuple):
     unconstrained: Traced = None
     gaps: Traced = None  # the entries that were reached and had no data
     # What hidden chains have found for each entry, along one more axis; zeros where dead.
-    answers: dict[str, Traced] = {}  # noqa: RUF012  (never changed in place)
+    results: dict[str, Traced] = {}  # noqa: RUF012  (never changed in place)
     # For a chain's last state: the density if nothing reads that state, which costs less.
     unread_log_prob: Traced = None
     live_total: Traced = None  # the sum of `log_prob`, if there is a faster way to it
+    summed_over_time: Traced = None  # `log_prob`, for those of NumPyro's tools that know no time
+    outside: Outside = Outside()
 
     @property
     def batch_rank(self) -> int:
         return len(self.fn.batch_shape)
 
-    def with_info(self, **changes: Any) -> "Site":
-        return self._replace(info=replace(self.info, **changes))
+    def with_spec(self, **changes: Any) -> "Site":
+        return self._replace(spec=replace(self.spec, **changes))
+
+
+def side_output(key: Hashable, value: Traced) -> Site:
+    return Site(SiteSpec("", output=key), {"type": "deterministic"}, value)
 
 
 def is_factor(site: Message) -> bool:
@@ -186,7 +193,7 @@ def full_shape(message: Message) -> tuple[int, ...]:
 
 def site_from_message(
     message: Message,
-    observers: Sequence[Handler],
+    is_traced: bool,
     live: Mask | None,
     condition: PathCondition,
     mode: InferenceMode,
@@ -194,24 +201,24 @@ def site_from_message(
     """The record of a site that ran under `condition`, whose mask lines up with it as `live`."""
     notes = notes_of(message)
     plate_dims = frozenset(frame.dim for frame in message.get("cond_indep_stack", ()))
-    info = Info(message["name"], tuple(observers), plate_dims)
+    spec = SiteSpec(message["name"], plate_dims)
     rest = {key: value for key, value in message.items() if key not in _OWN_FIELDS}
     if "plate_to_scale" in rest:  # its keys, None among them, cannot be sorted
         rest["plate_to_scale"] = OrderedDict(rest["plate_to_scale"])
     if message["type"] == "deterministic":
-        return Site(info, rest, map_leaves(jnp.asarray, message["value"], _NUMBERS))
+        return Site(spec, rest, map_leaves(jnp.asarray, message["value"], _NUMBERS))
 
     shape, fn = full_shape(message), message["fn"]
     batch_shape = shape[: len(shape) - fn.event_dim]
     value = jnp.broadcast_to(jnp.asarray(message["value"]), shape)
-    if notes.method is not None and notes.bare_fn is not None and is_masked_off(fn):
-        fn = notes.bare_fn  # its coordinates, which carry its density, are masked instead
+    if notes.method is not None and notes.unmasked_fn is not None and is_masked_off(fn):
+        fn = notes.unmasked_fn  # its coordinates, which carry its density, are masked instead
     if notes.is_summed_out and mode.callers.is_enum_elbo:
         fn = unwrapped(fn)
     fn = fn if fn.batch_shape == batch_shape else fn.expand(batch_shape)
     log_prob = support = None
     with suppress(NotImplementedError):  # a distribution may offer draws alone
-        if observers or notes.is_summed_out or notes.method:
+        if is_traced or notes.is_summed_out or notes.method:
             log_prob = log_prob_at_live(fn, value, live, condition, message["intermediates"])
             log_prob = jnp.broadcast_to(log_prob, batch_shape)
     with suppress(NotImplementedError):
@@ -222,8 +229,8 @@ def site_from_message(
     was_drawn = message["kwargs"].get("rng_key") is not None
     given = notes.given if notes.given is not None or was_drawn else value
     rest["kwargs"] = {**message["kwargs"], "rng_key": None, "sample_shape": ()}
-    info = replace(
-        info,
+    spec = replace(
+        spec,
         is_sample=True,
         enumerated_rank=0 if notes.plain_rank is None else len(shape) - notes.plain_rank,
         is_latent=is_latent,
@@ -231,19 +238,17 @@ def site_from_message(
         family=family_of(fn),
         has_rsample=fn.has_rsample,
         choices=choices_of(fn) if is_latent else None,
-        guide=notes.guide,
-        dead_key=notes.dead_key,
         is_data=is_data and message["is_observed"] and notes.method is None,
         method=notes.method,
         label=notes.label,
     )
-    site = Site(info, rest, value, None, fn, log_prob, support, message["scale"])
-    site = site._replace(answers=notes.answers)
-    if notes.bare_fn is not None and log_prob is not None and notes.method in (None, "pack"):
-        bare = notes.bare_fn.expand(batch_shape)
+    site = Site(spec, rest, value, None, fn, log_prob, support, message["scale"])
+    site = site._replace(results=notes.results, outside=Outside((), notes.guide, notes.dead_key))
+    if notes.unmasked_fn is not None and log_prob is not None and notes.method in (None, "pack"):
+        unmasked = notes.unmasked_fn.expand(batch_shape)
         if is_masked_off(fn):
-            log_prob = log_prob_at_live(bare, value, live, condition)
-        site = site._replace(answers={BARE: jnp.broadcast_to(log_prob, batch_shape)[..., None]})
+            log_prob = log_prob_at_live(unmasked, value, live, condition)
+        site = site._replace(results={UNMASKED: jnp.broadcast_to(log_prob, batch_shape)[..., None]})
     if is_latent and given is not None:
         given = jnp.broadcast_to(given, shape)
         site = site._replace(
@@ -265,7 +270,7 @@ def choices_of(fn: Distribution) -> np.ndarray | None:
 
 def stackable(site: Site) -> Site:
     """`site` with every array at full rank, so that a new leading axis keeps them lined up."""
-    if not site.info.is_sample:
+    if not site.spec.is_sample:
         return site
     rank = site.batch_rank
     return site._replace(
@@ -287,18 +292,18 @@ def stack_site(
         return series(var) if value is None else value
 
     stacked = map_leaves(series, site._replace(message={}, fn=None, support=None, scale=None), Var)
-    if site.info.is_sample:
+    if site.spec.is_sample:
         template, leaves = Template.split(site.fn, Var)
         axes = tuple(0 if fixed(var) is None else None for var in leaves)
         stacked = stacked._replace(fn=Stacked(template, list(map(compact, leaves)), axes, length))
     message, support, scale = map_leaves(compact, (site.message, site.support, site.scale), Var)
     stacked = stacked._replace(message=message, support=support, scale=scale)
-    return stacked.with_info(time_rank=site.info.time_rank + 1, axes=(axis, *site.info.axes))
+    return stacked.with_spec(time_rank=site.spec.time_rank + 1, axes=(axis, *site.spec.axes))
 
 
 def with_enumerated_axes(site: Site, mask_shape: tuple[int, ...]) -> Site:
     """`site`, with room after its time axes for the axes of an enumerated predicate."""
-    time_rank = site.info.time_rank
+    time_rank = site.spec.time_rank
     missing = max(len(mask_shape) - site.batch_rank + time_rank, 0)
     axes = tuple(range(time_rank, time_rank + missing))
 
@@ -325,4 +330,4 @@ def with_enumerated_axes(site: Site, mask_shape: tuple[int, ...]) -> Site:
     )
     wide = wide._replace(log_prob=log_prob, fn=Total(log_prob, site.fn.event_shape))
     is_enumerated = LAST_STATE in site.message  # then its value is meant to have those axes
-    return wide.with_info(enumerated_rank=site.info.enumerated_rank + missing * (not is_enumerated))
+    return wide.with_spec(enumerated_rank=site.spec.enumerated_rank + missing * (not is_enumerated))

@@ -1,6 +1,7 @@
 """Ragged panels whose live entries run as one long loop."""
 
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from support.posteriors import assert_moments
 from support.runs import fit
 
 import scanflow as sf
-from scanflow._control.report import listening
+from scanflow._compaction import compact
 from scanflow._tuning import tuned
 
 pytestmark = pytest.mark.slow_after(1)
@@ -63,10 +64,15 @@ def prior(point):
     return sum(dist.Normal().log_prob(point[name]).sum() for name in POINT)
 
 
+def long_loops():
+    """Counts the long loops that are run, under any of NumPyro's tools."""
+    return mock.patch.object(compact, "run_around", wraps=compact.run_around)
+
+
 def compiled_density(model, point, is_packed=True, density=log_density):
-    with listening() as reports:
+    with long_loops() as runs:
         found = jax.jit(jax.value_and_grad(lambda x: density(model, (), {}, x)[0]))(point)
-    assert any("live entries" in report.path for report in reports) == is_packed
+    assert runs.called == is_packed
     return found
 
 
@@ -215,7 +221,7 @@ def test_a_whitened_chain_is_the_same_map_packed_and_padded(packing, layout, rev
         trace = handlers.trace(handlers.substitute(fast, POINT | {"x_white": z})).get_trace()
         return trace["x"]["value"].T if layout == "map" else trace["x"]["value"]
 
-    with tuned(worth_packing=2**30):
+    with tuned(worth_compacting=2**30):
         values, jacobian = jax.jit(lambda z: (path(z), jax.jacfwd(path)(z)))(z)
     expected = python_walk(POINT, values, reverse, stats.logistic, np.sin)
     expected += np.linalg.slogdet(jacobian[LIVE])[1]
@@ -269,9 +275,9 @@ def test_work_follows_the_live_entries_and_a_full_panel_stays_as_it_is(
 
     def work(lengths):
         gradient = jax.grad(partial(potential_energy, model, (lengths,), {}))
-        with listening() as reports:
+        with long_loops() as runs:
             cost = jax.jit(gradient).lower({"w": 1.0}).compile().cost_analysis()
-        return cost["transcendentals"], any("live entries" in x.path for x in reports)
+        return cost["transcendentals"], runs.called
 
     sparse, full = work(np.r_[100, np.arange(99) % 10]), work(np.arange(100) % 10 + 90)
     assert sparse[1] and not full[1]
@@ -312,7 +318,7 @@ def test_nuts_on_both_sides_of_4096_entries(processor, optimised, layout, member
             slope = slope / 2 + doses[t, n]
             precision, shift = precision + slope**2, shift + slope * y[t, n]
 
-    with listening() as reports:
+    with long_loops() as runs:
         draws = fit(NUTS(model), draws=2000).get_samples()["w"]
-    assert any("live entries" in report.path for report in reports) == is_packed
+    assert runs.called == is_packed
     assert_moments(draws, shift / precision, precision**-0.5)

@@ -13,11 +13,12 @@ from numpyro.contrib import funsor
 from numpyro.infer.util import constrain_fn, potential_energy
 
 from scanflow._compat import jax_internals, numpyro_internals
+from scanflow._compat.callers import read_callers
 from scanflow._ir.graph import Graph
 
 
 def callers():
-    return numpyro_internals.read_callers(numpyro_internals.STACK)
+    return read_callers(numpyro_internals.STACK)
 
 
 @pytest.mark.parametrize("run", [potential_energy, constrain_fn])

@@ -9,8 +9,8 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 import scanflow as sf
-from scanflow import _marginal
-from scanflow._marginal.planned import PlannedChain
+from scanflow._chains import kinds
+from scanflow._chains.planned import PlannedChain
 from scanflow._sites.layers import each_entry, unwrapped
 
 
@@ -38,7 +38,7 @@ class GammaPoisson(PlannedChain):
 
 
 def test_accelerate_finds_and_uses_it_beside_a_normal_chain(monkeypatch):
-    monkeypatch.setattr(_marginal, "KINDS", (GammaPoisson, *_marginal.KINDS))
+    monkeypatch.setattr(kinds, "KINDS", (GammaPoisson, *kinds.KINDS))
     counts, y = np.array([3, 0, 5]), np.array([0.5, 1.0, -1.0], "float32")
 
     def model():

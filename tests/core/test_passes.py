@@ -7,14 +7,14 @@ import pytest
 from jax import lax
 
 import scanflow as sf
-from scanflow._control import loop as loop_module
-from scanflow._control.step import Body, trace_loop
 from scanflow._ir.flat import flatten
-from scanflow._passes.carry import defer_writes, unfreeze
-from scanflow._passes.constants import solve_constants
-from scanflow._strategies.plan import plan_loop
-from scanflow._strategies.unbounded import stacks_nothing
-from scanflow._tracing.frame import Context
+from scanflow._loop.passes import defer_writes, unfreeze
+from scanflow._loop.plan import plan_loop
+from scanflow._loop.static import solve_constants
+from scanflow._loop.unbounded import stacks_nothing
+from scanflow._primitives import loop as loop_module
+from scanflow._primitives.step import Body, trace_loop
+from scanflow._trace.frame import Context
 from scanflow._tuning import tuned
 
 

@@ -1,0 +1,296 @@
+"""The accelerated model: the user's, with coordinates in the place of some of its sites."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from numpyro import distributions as dist
+from numpyro import handlers
+from numpyro.distributions import Distribution, biject_to, constraints
+
+from scanflow._accelerate.arguments import (
+    Arguments,
+    Data,
+    are_same,
+    data_in,
+    first_difference,
+    state_of,
+)
+from scanflow._chains.accelerator import (
+    Acceleration,
+    Accelerator,
+    Findings,
+    Sparse,
+)
+from scanflow._chains.chain import quoted
+from scanflow._chains.planned import absent_source
+from scanflow._compat import jax_internals
+from scanflow._compat.numpyro_internals import Message
+from scanflow._goal import Goal, Run, innermost
+from scanflow._ir.trees import Template, extend_to
+from scanflow._sites.layers import is_masked_off
+from scanflow._sites.publish import record_of
+from scanflow._sites.record import Site
+from scanflow._trace.flags import Flag, emit
+from scanflow._trace.frame import current_mode, placeholder, real_handlers
+from scanflow._trace.model_info import Model, ModelInfo, reading
+from scanflow._types import Array, Key, Shape
+
+SUFFIXES = {"whiten": "_white", "pack": "_packed"}
+LAST = "_last"
+
+
+class Coordinates(Distribution):
+    """Its density is that of the site that it stands for, which is known once the model has run.
+
+    NumPyro asks for densities only then. Until then, and if that site is not computed from these
+    coordinates, they are standard normal.
+    """
+
+    support = constraints.real
+    reparametrized_params = ["density"]
+    pytree_data_fields = ("density", "drawn")
+
+    def __init__(self, shape: Shape) -> None:
+        self.density: Array | None = None
+        self.drawn: Array | None = None
+        self.support = constraints.independent(constraints.real, len(shape))
+        super().__init__((), shape)
+
+    def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
+        self.drawn = jax.random.normal(key, self.shape(sample_shape))
+        return self.drawn
+
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
+        if self.density is not None:
+            return self.density
+        return dist.Normal().log_prob(value).sum(range(-self.event_dim, 0))
+
+
+def coordinates_shape(plan: Acceleration, name: str) -> Shape:
+    shape, live = plan.unconstrained_shapes[name], plan.live[name]
+    return shape if live.all() else (int(live.sum()), *shape[live.ndim :])
+
+
+def _laid_out(plan: Acceleration, name: str, coordinates: Array) -> Array:
+    shape, live = plan.unconstrained_shapes[name], plan.live[name]
+    if coordinates.shape != coordinates_shape(plan, name):
+        raise ValueError(
+            f"site '{name}' has coordinates of shape {coordinates_shape(plan, name)}, but was "
+            f"given some of shape {coordinates.shape}. Pass one draw of the fit to these data."
+        )
+    if live.all():
+        return coordinates
+    entries = jnp.zeros((live.size, *shape[live.ndim :]), coordinates.dtype)
+    entries = entries.at[np.flatnonzero(live)].set(
+        coordinates, unique_indices=True, indices_are_sorted=True
+    )
+    return entries.reshape(shape)
+
+
+def _places(plan: Acceleration, name: str) -> np.ndarray:
+    shape = plan.unconstrained_shapes[name]
+    live = np.broadcast_to(extend_to(plan.live[name], len(shape)), shape)
+    return np.where(live, live.cumsum().reshape(shape) - 1, -1)
+
+
+def run(
+    model: Model,
+    plan: Acceleration,
+    findings: Findings | None = None,
+    live: Mapping[str, np.ndarray] | None = None,
+) -> object:
+    """Run the user's model under a plan. The coordinates are sites of their own, before all else.
+
+    `live` holds the masks of sites on these arguments, if they are known although the run is traced.
+    """
+    start = current_mode().init_strategy
+    accelerator = Accelerator(plan, findings or Findings())
+    given, distributions, names = accelerator.coordinates, {}, {}
+    for name, method in plan.methods.items():
+        if method in SUFFIXES:
+            distributions[name] = fn = Coordinates(coordinates_shape(plan, name))
+            site = _sample(name + SUFFIXES[method], fn)
+            names[name] = site["name"]
+            if site["value"] is not fn.drawn:
+                values = jnp.asarray(site["value"])
+                given[name] = _laid_out(plan, name, values)
+                accelerator.sparse[id(given[name])] = Sparse(values, _places(plan, name))
+    for name, shape in plan.last_shapes.items():
+        accelerator.last[name], is_given = _last_state(name, shape)
+        accelerator.informed.update([name] * is_given)
+    unset = [name for name in given if start and names[name] not in start.values]
+    if start is not None and not start.is_uniform:
+        accelerator.starting = {name for name in unset if plan.methods[name] == "pack"}
+    with accelerator, _Coordinated() as sites:
+        result = model()
+    for name, site in sites.items():
+        if name in given:
+            distributions[name].density = _density(
+                plan, name, record_of(site), (live or {}).get(name)
+            )
+        if name in accelerator.starting:
+            _start_at(site, plan.live[name], names[name])
+        elif start is not None and name in unset and site["name"] in start.values:
+            raise ValueError(
+                f"site '{site['name']}' is whitened, so inference starts from its coordinates "
+                f"'{names[name]}', which are 0 near the posterior's mode. Give those to "
+                "init_to_value, or leave the site out."
+            )
+    return result
+
+
+def _sample(name: str, fn: Coordinates) -> Message:
+    """The site as the handlers leave it, which may be under another name."""
+    with handlers.trace() as trace:
+        value = numpyro.sample(name, fn)
+    return {**next(reversed(trace.values())), "value": value}
+
+
+def _last_state(name: str, shape: Shape) -> tuple[Array, bool]:
+    """The coordinates of a chain's last state, and whether they were given rather than drawn."""
+    site = _sample(name + LAST, fn := Coordinates(shape))
+    is_given = site["value"] is not fn.drawn
+    if is_given and is_masked_off(site["fn"]):
+        raise ValueError(
+            f"site '{name}{LAST}' holds the last state of '{name}' relative to the data, which "
+            "Predictive and `mask` hide. To forecast or replicate, use sf.Posterior."
+        )
+    return site["value"], is_given
+
+
+def _start_at(site: Message, live: np.ndarray, name: str) -> None:
+    """Give the coordinates `name`, in the traces that hold them, the value of their packed site."""
+    entries = biject_to(record_of(site).support).inv(site["value"])
+    for handler in real_handlers():
+        if isinstance(handler, handlers.trace) and name in handler.trace:
+            handler.trace[name]["value"] = entries if live.all() else entries[live]
+
+
+def try_plan(model: Model, plan: Acceleration) -> tuple[ModelInfo, Findings]:
+    """A symbolic run under a plan, and what its loops have found out."""
+    findings = Findings()
+    return ModelInfo(partial(run, model, plan, findings)), findings
+
+
+class _Coordinated(handlers.trace):
+    """Collects the sites that have coordinates, by the names under which they were planned."""
+
+    def postprocess_message(self, msg: Message) -> None:
+        if record_of(msg).spec.method in SUFFIXES:
+            self.trace[record_of(msg).spec.label] = msg
+
+
+def _density(plan: Acceleration, name: str, site: Site, known: np.ndarray | None) -> Array:
+    """The density of a site's coordinates, which have meaning only at the planned live entries."""
+    total = site.log_prob.sum() if site.live_total is None else site.live_total
+    live, planned = True if site.live is None else site.live, plan.live[name]
+    known = known if jax_internals.is_tracer(live) else np.asarray(live)
+    if known is not None and (known != planned).any():
+        raise ValueError(_other_entries_are_live(name))
+    if not jax_internals.is_tracer(live):
+        return total
+    has_changed = jnp.any(live != planned)
+    if current_mode().run is not None:
+        emit(Flag(_other_entries_are_live(name)), has_changed)
+    # NumPyro's tools take no flags, but refuse to start from a NaN.
+    return jnp.where(has_changed, jnp.nan, total)
+
+
+def _other_entries_are_live(name: str) -> str:
+    return (
+        f"site '{name}' has one coordinate for each entry that was live on the data that "
+        "sf.accelerate saw, but other entries are live on these. Call sf.accelerate on them."
+    )
+
+
+def with_valueless(plan: Acceleration, info: ModelInfo, absent: set[str]) -> Acceleration:
+    """`plan`, knowing the deterministic sites and the results that read these absent sources."""
+    sites, results = info.deterministics_read(), info.results_read()
+    return replace(
+        plan, valueless=reading(sites, absent), valueless_results=reading(results, absent)
+    )
+
+
+class Accelerated:
+    """A model with the signature and the posterior of `model`."""
+
+    def __init__(
+        self, model: Callable, plan: Acceleration, verdicts: Mapping[str, str], data: Data
+    ) -> None:
+        """`data` are the checksums of the arguments, if a last state's coordinates need them."""
+        functools.update_wrapper(self, model, updated=())
+        self.model, self.plan, self.verdicts, self.data = model, plan, verdicts, data
+        # The arguments for which the plan was last proved, and the live entries on them.
+        self.proved_on: list[object] | None = None
+        self._live: Mapping[str, np.ndarray] = {}
+
+    def _marginal_plan(self) -> Acceleration:
+        rest = {name: x for name, x in self.plan.methods.items() if x not in SUFFIXES}
+        return replace(self.plan, methods=rest)
+
+    def _prove(self, model: Model, arguments: Arguments) -> None:
+        """On other arguments, other sites may read what has no value, and other entries be live."""
+        if are_same(new := state_of(self.model, arguments), self.proved_on):
+            return
+        plan = replace(self._marginal_plan(), valueless=frozenset())
+        info, findings = try_plan(model, plan)
+        absent = {absent_source(x, is_last) for x in findings.chains for is_last in (False, True)}
+        for name, read in info.densities_read.items():
+            if read & absent:
+                raise ValueError(
+                    f"site '{name}' reads {min(read & absent)}, which no site did on the "
+                    "arguments that sf.accelerate saw, so it is integrated out. Call sf.accelerate "
+                    "on these arguments."
+                )
+        self._live = info.live_entries(name for name in plan.live if name in info.latents)
+        self.plan, self.proved_on = with_valueless(self.plan, info, absent), new
+
+    def _require_same_data(self, arguments: Arguments) -> None:
+        """The coordinates of a last state are relative to its filter, and so to the data."""
+
+        def check(arrays: list) -> None:
+            if first_difference(data_in(self.model, template.fill(arrays)), self.data):
+                name = next(iter(self.plan.last_shapes))
+                raise ValueError(
+                    f"a site reads the last state of '{name}', so the draws hold that state, as "
+                    f"'{name}{LAST}', and belong to the data that sf.accelerate saw. These differ. "
+                    "Accelerate and fit the model on them, or give them to `Posterior.forecast`."
+                )
+
+        template, arrays = Template.split(arguments)
+        check(arrays)
+        if any(map(jax_internals.is_tracer, arrays)):  # whose values are known only at run time
+            jax.debug.callback(check, arrays)
+
+    def _without_absent_values(self, result: object) -> object:
+        """What the model returns, with a `Placeholder` for each array that is a mere placeholder."""
+        if not self.plan.valueless_results:
+            return result
+        names = quoted([name for name, x in self.plan.methods.items() if x == "marginalize"])
+        leaves, structure = jax.tree.flatten(result)
+        for i in self.plan.valueless_results:
+            if isinstance(leaves[i], jax.Array):
+                leaves[i] = placeholder("what the accelerated model returns", names, leaves[i])
+        return jax.tree.unflatten(structure, leaves)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        model = partial(self.model, *args, **kwargs)
+        stated = innermost(Run, stack := real_handlers())
+        goal = stated.goal if stated else Goal()
+        methods = (self.plan if goal.acceleration == "all" else self._marginal_plan()).methods
+        if stated is not None:
+            stated.verdicts = self.verdicts
+            stated.has_marginalised_sites |= "marginalize" in methods.values()
+        if goal.acceleration == "none" or not methods or not stack:
+            return model()
+        self._prove(model, (args, kwargs))
+        if self.plan.last_shapes and goal.query is not None:
+            self._require_same_data((args, kwargs))
+        result = run(model, replace(self.plan, methods=methods), live=self._live)
+        return self._without_absent_values(result)

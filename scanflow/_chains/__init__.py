@@ -1,0 +1,1 @@
+"""Latent series that are summed out, integrated out or given new coordinates."""

@@ -1,0 +1,191 @@
+"""The handler through which an accelerated model tells its loops what to do with each site."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution, biject_to
+
+from scanflow._compat.numpyro_internals import Message
+from scanflow._goal import Method
+from scanflow._sites.layers import Wrapper
+from scanflow._sites.record import NOTES, notes_of
+from scanflow._trace import given
+from scanflow._trace.assumptions import Retrace
+from scanflow._trace.frame import Context, Frame, StepHandler, current_mode
+from scanflow._trace.proxies import planned_shape
+from scanflow._types import Array, Key, Shape, Tensor
+
+
+class Anchor(NamedTuple):
+    """The path at which a whitened chain is approximated: `(T, coordinates, members)` each."""
+
+    before: Array  # the state before each step
+    after: Array
+    values: Array  # of the chain's sites
+    shocks: Array  # the standard normal noise that gives those values
+
+
+class Sparse(NamedTuple):
+    """An array as `values.ravel()[places]`, with 0 where the place is -1."""
+
+    values: Array
+    places: np.ndarray
+
+
+@dataclass(frozen=True)
+class Acceleration:
+    """What `accelerate` decided. A chain goes by the name of its first site."""
+
+    methods: Mapping[str, Method] = field(default_factory=dict)
+
+    # For sites with coordinates: their shapes, those of the coordinates, and the live entries.
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    unconstrained_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    live: Mapping[str, np.ndarray] = field(default_factory=dict)
+    anchors: Mapping[str, Anchor] = field(default_factory=dict)
+    last_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of last states that are read
+    valueless: frozenset[str] = frozenset()  # deterministic sites that read a marginalised one
+    valueless_results: frozenset[int] = frozenset()  # and such leaves of what the model returns
+    # Only in the search for the anchors: how much of a Newton step from them whitening takes.
+    damping: Array | float | None = None
+
+
+@dataclass
+class Findings:
+    """What the loops of one run have found out about a plan."""
+
+    refusals: dict[str, str] = field(default_factory=dict)  # why a site's method cannot apply
+    # The sites of each chain, and the shape of its last state if later sites can be given that.
+    chains: dict[str, tuple[list[str], Shape | None]] = field(default_factory=dict)
+
+
+class Accelerator(StepHandler):
+    """Makes latent inputs of the sites of planned chains, and gives packed sites their values.
+
+    Attributes:
+        coordinates: The given coordinates of each whitened or packed site, laid out as the site.
+        sparse: The coordinates from which each of those was laid out, by its `id`.
+        last: The coordinates of each last state in `plan.last_shapes`.
+        starting: The packed sites that an init strategy is to choose, as written.
+        informed: The marginalised sites whose prior is not what the caller is after.
+    """
+
+    def __init__(self, plan: Acceleration, findings: Findings) -> None:
+        super().__init__()
+        self.plan, self.findings = plan, findings
+        self.coordinates: dict[str, Array] = {}
+        self.sparse: dict[int, Sparse] = {}
+        self.last: dict[str, Array] = {}
+        self.starting: set[str] = set()
+        self.informed: set[str] = set()
+        self._whitens = "whiten" in plan.methods.values()
+
+    def process_step(self, msg: Message, loops: list[Frame]) -> None:
+        name = msg.get("name")
+        if msg["type"] == "deterministic" and name in self.plan.valueless:
+            msg["stop"] = True
+        if msg["type"] != "sample" or not loops:
+            return
+        notes, method = notes_of(msg), self.plan.methods.get(msg["name"])
+        notes.unmasked_fn = msg["fn"] if self._whitens else None
+        if method is None or msg["value"] is not None:
+            return
+        notes.label, shape = msg["name"], planned_shape(msg)
+        whole = (*(loop.context.length for loop in loops), *shape)
+        if notes.label in loops[0].context.outermost.assumptions.not_accelerated:
+            return
+        if method != "marginalize" and whole != self.plan.shapes[notes.label]:
+            self.findings.refusals[notes.label] = (
+                f"its shape is {whole}, not {self.plan.shapes[notes.label]}"
+            )
+            return
+        if msg["scale"] is not None:
+            self.findings.refusals[notes.label] = "it is scaled or subsampled"
+            self.informed.update([notes.label] * (method == "marginalize"))
+            self._require_no_coordinates(notes.label)
+            return
+        notes.method, notes.unmasked_fn = method, msg["fn"]
+        is_unset = notes.label not in self.coordinates or notes.label in self.starting
+        if method != "marginalize" and is_unset:
+            notes.method = "pack"  # the model is being simulated, so the site is drawn as written
+            return
+        # To the handlers outside, it is a site that has its value.
+        msg["is_observed"] = True
+        if method == "pack":
+            self._unpack(msg, loops, shape)
+        else:
+            msg["value"] = loops[-1].latent_input(
+                notes.label, jax.ShapeDtypeStruct(shape, jnp.result_type(float))
+            )
+
+    def _unpack(self, msg: Message, loops: list[Frame], shape: Shape) -> None:
+        fn, notes = msg["fn"], notes_of(msg)
+        transform = biject_to(fn.support)
+        row = given.step_value(
+            self.coordinates[msg["name"]], transform.inverse_shape(shape), loops, msg["name"]
+        ).value
+        msg["value"] = transform(row)
+        log_det = jnp.asarray(transform.log_abs_det_jacobian(row, msg["value"]))
+        log_det = log_det.sum(range(len(shape) - fn.event_dim, log_det.ndim))
+        msg["fn"] = notes.unmasked_fn = _Unconstrained(fn, log_det)
+
+    def postprocess_message(self, msg: Message) -> None:
+        notes = msg.get(NOTES)
+        if notes is None or notes.method or (notes.is_supplied and not notes.is_start):
+            return
+        self._require_no_coordinates(notes.label)
+        if notes.label in self.informed and not notes.is_supplied:
+            raise ValueError(
+                f"site '{notes.label}' is integrated out, so a fit holds no draws of it, and here "
+                f"it would be drawn from its prior as if there were no data: "
+                f"{self.findings.refusals.get(notes.label)}. To forecast or replicate, use sf.Posterior; "
+                "to simulate, use the model as it was written."
+            )
+
+    def _require_no_coordinates(self, name: str) -> None:
+        if name in self.coordinates and current_mode().goal.source is None:
+            reason = self.findings.refusals.get(name, "a handler has changed it")
+            raise ValueError(
+                f"site '{name}' cannot be recovered from its coordinates, which belong to "
+                f"the data that sf.accelerate saw: here {reason}. To forecast or replicate, use "
+                "sf.Posterior; to fit other data, call sf.accelerate on them."
+            )
+
+    def refuse(self, context: Context, reasons: Mapping[str, str]) -> NoReturn:
+        """Have the step traced again, with these sites as they were written."""
+        self.findings.refusals.update(reasons)
+        context.outermost.assumptions.not_accelerated.update(reasons)
+        raise Retrace
+
+    def at_this_step(self, context: Context, array: Tensor, shape: Shape, name: str) -> Array:
+        """The part of an array that belongs to one run of a loop, which may be inside others."""
+        loops = context.loops_under(self)
+        whole = (*(loop.context.length for loop in loops), *shape)
+        if np.shape(array) != whole:
+            raise ValueError(
+                f"the state of '{name}' has shape {whole}, but had shape {np.shape(array)} on the "
+                "data that sf.accelerate saw. Call sf.accelerate on these data."
+            )
+        return jnp.asarray(given.step_value(array, shape, loops, name).value)
+
+
+class _Unconstrained(Wrapper):
+    """The density of a value's unconstrained coordinates."""
+
+    pytree_data_fields = ("base_dist", "log_det")
+
+    def __init__(self, base_dist: Distribution, log_det: Array) -> None:
+        self.base_dist, self.log_det = base_dist, log_det
+        super().__init__(
+            jnp.broadcast_shapes(base_dist.batch_shape, log_det.shape), base_dist.event_shape
+        )
+
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
+        return self.base_dist.log_prob(value) + self.log_det
+
+    def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
+        return self.base_dist.expand(self.batch_shape).sample(key, sample_shape)

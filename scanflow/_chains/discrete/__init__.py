@@ -1,0 +1,1 @@
+"""Summing out the discrete latents of a loop, by variable elimination and the forward algorithm."""

@@ -1,0 +1,287 @@
+"""Filtering, pointwise likelihoods and one-step draws, for discrete chains.
+
+Each is an expectation, for every entry of a site, over the states given part of the evidence: the
+terms before the entry, or all but its own. A loop takes the expectation over its own variables,
+and passes on the weight of the evidence that it used, since the loop around it may have variables
+too. The model as a whole runs in a loop of one step, so nothing else is needed.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from scanflow._chains.chain import Chain
+from scanflow._chains.discrete import forward
+from scanflow._chains.discrete.factors import (
+    Factor,
+    in_order_of_elimination,
+    logsumexp,
+    plates_in,
+)
+from scanflow._chains.discrete.summation import OverTime, Summand, Summation
+from scanflow._chains.discrete.tables import STATE, Grid
+from scanflow._chains.terms import DRAW, LOG_DENSITY, PROBABILITY
+from scanflow._ir.trees import add_up, shape_of
+from scanflow._sites.record import LAST_STATE, Site
+from scanflow._trace.proxies import key_for
+from scanflow._types import Array, Key
+
+_EVIDENCE = "evidence in plates"
+_CHANNELS = (PROBABILITY, LOG_DENSITY, DRAW)
+
+
+class _Estimate(NamedTuple):
+    """Every table is `(*variables, T, *inner times, channel, *batch)`."""
+
+    values: dict[str, Factor]
+    evidence: list[Factor]
+    open_plates: frozenset[int]
+
+
+def with_expectations(
+    chain: Chain,
+    summation: Summation,
+    summands: Mapping[int, Summand],
+    sites: list[Site | None],
+    last: Array | None,
+) -> list[Site | None]:
+    steps = _Steps(summation, list(summands.values()), last)
+    covers = frozenset(summand.site.spec.name for summand in summands.values())
+    sites = list(sites)
+    for i, summand in summands.items():
+        stacked = sites[i]
+        if PROBABILITY in summand.site.results and stacked is not None and chain.loop.length:
+            estimate = steps.filtered(summand.site) or steps.estimate(summand)
+            results = {name: factor.table for name, factor in estimate.values.items()}
+            for factor in estimate.evidence:
+                name = " ".join([_EVIDENCE, *map(str, sorted(factor.plates))])
+                results[name] = results.get(name, 0) + factor.table
+            for name, table in results.items():
+                table = jnp.broadcast_to(table, (chain.loop.length, *table.shape[1:]))
+                results[name] = jnp.moveaxis(table, -summation.rank - 1, -1)
+            stacked = stacked._replace(results=chain.in_order_of_xs(results))
+            sites[i] = stacked.with_spec(open_plates=estimate.open_plates, covers=covers)
+    return sites
+
+
+class _Steps:
+    def __init__(self, summation: Summation, terms: Sequence[Summand], last: Array | None) -> None:
+        self._summation, self._terms, self._last = summation, terms, last
+        query = summation.context.mode.query
+        assert query is not None
+        self._kind, self._key = query.kind, query.key
+
+    @cached_property
+    def _chain(self) -> OverTime | None:
+        summation = self._summation
+        return (
+            summation.unroll(summation.grid, None, is_whole=True) if summation.final_site else None
+        )
+
+    @property
+    def _grid(self) -> Grid:
+        return self._chain.carries.later_grid if self._chain else self._summation.grid
+
+    @cached_property
+    def _factors(self) -> list[Factor]:
+        return [self._summation.factor(self._grid, term) for term in self._terms]
+
+    @cached_property
+    def _outside_chain(self) -> list[Factor]:
+        """Each step's terms that no state enters, with the step's own variables summed out."""
+        summation = self._summation
+        absorbed = {term.site.spec.name for term in summation.terms}
+        plain = [
+            summation.factor(summation.grid, x)
+            for x in self._terms
+            if x.site.spec.name not in absorbed
+        ]
+        if self._chain is not None:
+            return [*plain, *self._chain.loose]
+        return [*plain, *summation.eliminated(summation.grid, None)]
+
+    def _over_steps(self, factor: Factor, inclusive: bool = False) -> Factor:
+        """For each step, the sum of a factor over the steps that are evidence."""
+        table = jnp.broadcast_to(
+            factor.table, (self._summation.loop.length, *factor.table.shape[1:])
+        )
+        return factor._replace(table=table.cumsum(0) if inclusive else self._rest(table, [0]))
+
+    def _rest(self, table: Array, axes: Sequence[int]) -> Array:
+        """For each place along `axes`, the sum over the earlier places, or over all the others."""
+        moved = jnp.moveaxis(table, axes, range(len(axes)))
+        flat = moved.reshape(-1, *moved.shape[len(axes) :])
+        zero = jnp.zeros_like(flat[:1])
+        # Sums from both ends, since taking a place from the total would cancel, or give NaN.
+        rest = jnp.concatenate([zero, flat[:-1].cumsum(0)])
+        if self._kind == "others":
+            rest += jnp.concatenate([lax.cumsum(flat[1:], reverse=True), zero])
+        return jnp.moveaxis(rest.reshape(moved.shape), range(len(axes)), axes)
+
+    @cached_property
+    def _other_steps(self) -> list[Factor]:
+        factors = [self._over_steps(factor) for factor in self._outside_chain]
+        if self._chain is None:
+            return factors
+        plates = self._summation.plates[STATE]
+        shares, totals = forward.messages(self._chain.trellis, self._chain.entry)
+        start = jnp.broadcast_to(
+            np.where(np.arange(shares.shape[-1]), -np.inf, 0), shares[:1].shape
+        )
+        before = jnp.moveaxis(jnp.concatenate([start.astype(shares.dtype), shares[:-1]]), -1, 0)
+        earlier = jnp.concatenate([jnp.zeros_like(totals[:1]), totals[:-1].cumsum(0)])
+        factors += [Factor(before, (STATE,), plates, STATE), Factor(earlier, (), plates, STATE)]
+        return factors + (self._later_steps(self._chain) if self._kind == "others" else [])
+
+    def _later_steps(self, chain: OverTime) -> list[Factor]:
+        """The backward messages, as a function of each step's state and choices."""
+        summation, carries, grid = self._summation, chain.carries, self._grid
+        names, plates = (STATE, *summation.carried), summation.plates[STATE]
+        sizes = (carries.count, *(len(grid.choices[name][1]) for name in summation.carried))
+        weights = add_up(
+            f.over(names) for f in summation.in_chain(summation.eliminated(grid, None))
+        )
+        switches = []
+        for var in carries.space.switches:
+            table, on = grid.tabulate(var)
+            switches.append(Factor(summation.on_members(table, var), on, plates, STATE).over(names))
+        pairs = np.arange(np.prod(sizes)).reshape(sizes + (1,) * (summation.rank + 1))
+        following = carries.space.following.reshape(-1, pairs.size)
+        targets = jnp.asarray(following)[forward.as_number(switches), pairs]
+        batch_shape = np.broadcast_shapes(np.shape(weights), targets.shape)[len(names) + 1 :]
+        batch_shape = np.broadcast_shapes(batch_shape, shape_of(self._last))
+        whole = (*sizes, summation.loop.length, *batch_shape)
+        rows = [jnp.moveaxis(jnp.broadcast_to(x, whole), len(names), 0) for x in (weights, targets)]
+
+        def step(after: Array, row: list[Array]) -> tuple[Array, tuple[Array, Array]]:
+            ahead = jnp.take_along_axis(after, row[1].reshape(-1, *batch_shape), 0)
+            paths = (row[0].reshape(ahead.shape) + ahead).reshape(sizes[0], -1, *batch_shape)
+            shares, total = forward.normalised(logsumexp(paths, 1), 0)
+            return shares, (ahead.reshape(row[0].shape), total)
+
+        end = jnp.zeros((sizes[0], *batch_shape))
+        if self._last is not None:
+            states = np.arange(sizes[0]).reshape((-1,) + (1,) * len(batch_shape))
+            end = jnp.where(states == self._last, end, -jnp.inf)
+        _, stacked = lax.scan(step, end, rows, reverse=True)
+        ahead, totals = stacked
+        later = jnp.concatenate([lax.cumsum(totals[1:], reverse=True), jnp.zeros_like(totals[:1])])
+        message = Factor(jnp.moveaxis(ahead, 0, len(names)), names, plates, STATE)
+        return [message, Factor(later, (), plates, STATE)]
+
+    def filtered(self, site: Site) -> _Estimate | None:
+        """Where the new state shows the site's value, the forward pass alone filters it."""
+        summation, name = self._summation, site.spec.name
+        if self._kind != "filter" or LAST_STATE in site.message or summation.carried != [name]:
+            return None
+        masking = summation.masking(keeps_last=False)
+        depends = summation.grid.axes_of(site.live) if site.live is not None else {}
+        if depends or len(summation.grid.choices) > 1 or (site.live is not None and not masking):
+            return None
+        chain = summation.unroll(summation.grid, masking and masking._replace(taken=None))
+        values = chain.carries.choice_of_each_state()
+        if values is None or (masking and chain.first is None):
+            return None
+        shares, totals = forward.filtered(chain.trellis, chain.entry, chain.first)
+        is_value = values[:, None] == np.arange(len(summation.grid.choices[name][1]))
+        if not np.array_equal(is_value, np.eye(len(values))):
+            shares = jnp.matmul(shares, is_value.astype(shares.dtype), precision="highest")
+        if site.live is not None:
+            shares *= summation.padded(summation.grid.tabulate(site.live)[0], 1)[..., None]
+        plates = summation.plates[STATE]
+        others = [x for x in self._terms if all(x.site is not y.site for y in summation.terms)]
+        evidence = [
+            Factor(totals, (), plates, name),
+            *(summation.factor(summation.grid, x) for x in others),
+        ]
+        evidence = [self._with_entry_axes(self._over_steps(x, inclusive=True), 1) for x in evidence]
+        value = Factor(jnp.moveaxis(shares, -1, 1), (), plates, name)
+        return _Estimate({PROBABILITY: value}, evidence, plates)
+
+    def _with_entry_axes(self, factor: Factor, count: int) -> Factor:
+        first = len(factor.variables) + 1
+        return factor._replace(table=jnp.expand_dims(factor.table, range(first, first + count)))
+
+    def estimate(self, summand: Summand) -> _Estimate:
+        summation, site = self._summation, summand.site
+        spec, rank = site.spec, summation.rank
+        own_plates = plates_in(site.results[PROBABILITY].shape[:-1], rank)
+        open_plates = own_plates if spec.open_plates is None else spec.open_plates
+        values, evidence = {}, []
+        for name, var in site.results.items():
+            if name in _CHANNELS or name.startswith(_EVIDENCE):
+                table, variables = self._grid.tabulate(var)
+                factor = Factor(
+                    jnp.moveaxis(table, -1, -rank - 1), variables, open_plates, spec.name
+                )
+                if name in _CHANNELS:
+                    values[name] = factor
+                else:
+                    plates = frozenset(map(int, name.removeprefix(_EVIDENCE).split()))
+                    evidence.append(factor._replace(plates=plates))
+
+        # An inner loop has taken the evidence of its own sites already.
+        inside = [x.site.spec.name in spec.covers or x is summand for x in self._terms]
+        if self._kind == "filter" and not spec.covers:
+            known = self._factors
+        elif self._kind == "others":
+            known = [f for f, is_inside in zip(self._factors, inside, strict=True) if not is_inside]
+        else:
+            if self._kind != "filter" and any(x.variables for x in values.values()):
+                spec.require_one_past()
+            known = self._factors[: inside.index(True)]
+        entry_rank = len(site.results[PROBABILITY].shape) - rank
+        evidence += [self._with_entry_axes(f, entry_rank) for f in [*known, *self._other_steps]]
+
+        estimate = _Estimate(values, evidence, open_plates)
+        for i, name in enumerate(in_order_of_elimination(list(summation.plates), summation.plates)):
+            key = None
+            if self._key is not None:
+                label = f"{spec.name} {len(summation.outer_loops)} {i}"
+                key = key_for(self._key, label, summation.outer_loops)
+            estimate = self._without(estimate, name, key)
+        return estimate
+
+    def _without(self, estimate: _Estimate, name: str, key: Key | None) -> _Estimate:
+        """Take the expectation over one variable, and sum it out of the evidence."""
+        values, evidence, open_plates = estimate
+        all_plates, plates = self._summation.plates, self._summation.plates[name]
+        is_read = any(name in factor.variables for factor in values.values())
+        if is_read and open_plates - plates and LOG_DENSITY in values:
+            # Members that share the variable are evidence for each other.
+            own = values[LOG_DENSITY]
+            rest = self._rest(own.table, sorted(open_plates - plates))
+            evidence = [*evidence, own._replace(table=rest, plates=open_plates & plates)]
+        group = [f.within(plates, name, all_plates) for f in evidence if name in f.variables]
+        evidence = [factor for factor in evidence if name not in factor.variables]
+        if not group:
+            return _Estimate(values, evidence, open_plates)
+        others = tuple(dict.fromkeys(v for f in group for v in f.variables if v != name))
+        weights, total = forward.normalised(add_up(f.over((name, *others)) for f in group), 0)
+        evidence.append(Factor(total, others, plates, name))
+        if not is_read:
+            return _Estimate(values, evidence, open_plates)
+
+        read = (v for factor in values.values() for v in factor.variables)
+        names = (name, *dict.fromkeys(v for v in (*others, *read) if v != name))
+        weights = Factor(weights, (name, *others), plates, name).over(names)
+        tables = {channel: factor.over(names) for channel, factor in values.items()}
+        means = {PROBABILITY: (jnp.exp(weights) * tables[PROBABILITY]).sum(0)}
+        if LOG_DENSITY in tables:
+            mean = logsumexp(weights + tables[LOG_DENSITY], 0)
+            means[LOG_DENSITY] = jnp.where((weights > -jnp.inf).any(0), mean, 0)
+        if DRAW in tables and key is not None:
+            scores = weights + jnp.log(tables[PROBABILITY])  # a draw comes from where it is live
+            picks = jnp.argmax(scores + jax.random.gumbel(key, scores.shape), 0, keepdims=True)
+            draws = jnp.broadcast_to(
+                tables[DRAW], np.broadcast_shapes(tables[DRAW].shape, scores.shape)
+            )
+            means[DRAW] = jnp.take_along_axis(draws, picks, 0)[0]
+        open_plates &= plates
+        values = {k: Factor(x, names[1:], open_plates, values[k].site) for k, x in means.items()}
+        return _Estimate(values, evidence, open_plates)

@@ -1,0 +1,130 @@
+"""Tables of log densities over discrete variables, and removing variables from them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from scanflow._goal import Query
+from scanflow._ir.trees import add_up
+from scanflow._types import Array, Key
+
+
+def logsumexp(x: Array, axis: int) -> Array:
+    """With finite derivatives also where every term is minus infinity."""
+    top = lax.stop_gradient(jnp.max(x, axis, keepdims=True))
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    total = jnp.sum(jnp.exp(x - top), axis)
+    is_zero = total == 0
+    return jnp.where(is_zero, -jnp.inf, jnp.log(jnp.where(is_zero, 1, total))) + top.squeeze(axis)
+
+
+class Semiring:
+    """Combines the values of a variable, by their sum.
+
+    The gradient of the final result with respect to an entry of a table is then that entry's
+    posterior probability. The subclasses make it the indicator of one path instead, so that a
+    backward pass decodes any nest of loops, branches and plates.
+    """
+
+    def __call__(self, x: Array, axis: int, key: Key | None) -> Any:
+        return logsumexp(x, axis)
+
+    def new_key(self, steps: Iterable[Any] = ()) -> Key | None:
+        return None
+
+
+class Best(Semiring):
+    def __call__(self, x: Array, axis: int, key: Key | None) -> Any:
+        return _pick(x, x, axis)
+
+
+class Draw(Semiring):
+    def __init__(self, key: Key, counter: Iterator[int]) -> None:
+        self._key, self._counter = key, counter
+
+    def __call__(self, x: Array, axis: int, key: Key | None) -> Any:
+        assert key is not None
+        scores = x - jnp.max(x, axis, keepdims=True) + jax.random.gumbel(key, x.shape, x.dtype)
+        picked = _pick(x, scores, axis)
+        change = jnp.where(jnp.isfinite(picked), picked - lax.stop_gradient(picked), 0)
+        return lax.stop_gradient(logsumexp(x, axis)) + change
+
+    def new_key(self, steps: Iterable[Any] = ()) -> Key | None:
+        """A key that differs between calls, and between the `steps` of the loops around a call."""
+        return reduce(jax.random.fold_in, [next(self._counter), *steps], self._key)
+
+
+def semiring_for(query: Query | None) -> Semiring:
+    if query is not None and query.kind == "draw" and query.key is not None:
+        return Draw(query.key, query.keys_drawn)
+    return Best() if query is not None and query.kind == "mode" else Semiring()
+
+
+def _pick(x: Array, scores: Array, axis: int) -> Array:
+    return jnp.take_along_axis(x, jnp.argmax(scores, axis, keepdims=True), axis).squeeze(axis)
+
+
+class Factor(NamedTuple):
+    """One axis per variable, then batch axes, of which all factors have the same number."""
+
+    table: Any
+    variables: tuple[str, ...]
+    plates: frozenset[int]
+    site: str
+
+    def over(self, variables: Sequence[str]) -> Array:
+        """The table with one axis for each of `variables`, of size 1 where it has none."""
+        own = [name for name in variables if name in self.variables]
+        table = jnp.moveaxis(
+            self.table, [self.variables.index(name) for name in own], range(len(own))
+        )
+        return jnp.expand_dims(table, [i for i, name in enumerate(variables) if name not in own])
+
+    def within(
+        self, plates: frozenset[int], owner: str, plates_of: Mapping[str, frozenset]
+    ) -> "Factor":
+        """The product over the plates that the variable `owner` is not in."""
+        extra = self.plates - plates
+        crossing = [name for name in self.variables if plates_of[name] & extra]
+        if crossing or not plates <= self.plates:
+            raise ValueError(
+                f"site '{self.site}' ties together the elements of a plate of the summed-out "
+                f"'{crossing[0] if crossing else owner}', so they cannot be summed one by one. Put "
+                "the sites that depend on each other in the same plates, or sample the discrete "
+                "sites with DiscreteHMCGibbs."
+            )
+        return self._replace(table=self.table.sum(tuple(extra), keepdims=True), plates=plates)
+
+
+def plates_in(shape: Sequence[int], plate_rank: int) -> frozenset[int]:
+    return frozenset(dim for dim in range(-min(plate_rank, len(shape)), 0) if shape[dim] != 1)
+
+
+def in_order_of_elimination(names: Sequence[str], plates_of: Mapping[str, frozenset]) -> list[str]:
+    """Those in the most plates first, and later ones first."""
+    return sorted(reversed(names), key=lambda name: -len(plates_of[name]))
+
+
+def eliminate(
+    factors: Sequence[Factor],
+    names: Sequence[str],
+    plates_of: Mapping[str, frozenset],
+    semiring: Semiring,
+    steps: Sequence[Any] = (),
+) -> list[Factor]:
+    """Sum out the variables `names`."""
+    factors = list(factors)
+    for name in in_order_of_elimination(names, plates_of):
+        group = [f.within(plates_of[name], name, plates_of) for f in factors if name in f.variables]
+        factors = [factor for factor in factors if name not in factor.variables]
+        if group:
+            others = tuple(dict.fromkeys(v for f in group for v in f.variables if v != name))
+            table = semiring(
+                add_up(f.over((name, *others)) for f in group), 0, semiring.new_key(steps)
+            )
+            factors.append(Factor(table, others, plates_of[name], name))
+    return factors

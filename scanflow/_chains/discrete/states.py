@@ -1,0 +1,249 @@
+"""Finding the joint values that a carry can take, by running its update on symbols.
+
+The state is whatever part of the carry depends on summed-out sites. Starting from `init`, the
+update runs for every choice of those sites, until no new carry appears. A number that is known
+while tracing stays a number; anything else is a symbol, and equal symbols mean equal values. So
+the order of a chain, an absorbing flag or a carried `mu[z]` need no declaring.
+
+All elements of a plate take the same path here. They are independent, so each element of a real
+run is in one of the states found. A traced boolean is tried both ways, and looked up at run time.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from scanflow._compat import jax_internals
+from scanflow._ir import concrete
+from scanflow._ir.analysis import value_inputs
+from scanflow._ir.graph import Graph, Node, Var, ancestry
+from scanflow._ir.traits import Trait
+from scanflow._ir.trees import is_key
+from scanflow._loop.loop import Leaf
+from scanflow._types import Tensor
+
+MOST_STATES = 1024
+MOST_SWITCHES = 8
+_ONE_STEP_OLDER = 2**40
+
+
+def read_inputs(node: Node) -> list[Var]:
+    return node.inputs if node.has(Trait.BOOKKEEPING) else value_inputs(node)
+
+
+class Partial(NamedTuple):
+    """An array that is `known` where `symbols` is 0. Negative symbols vary in time."""
+
+    known: np.ndarray
+    symbols: np.ndarray
+
+
+class Route(NamedTuple):
+    """One way to reach a state."""
+
+    parent: int
+    choice: int
+    switches: tuple[bool, ...]
+
+
+class StateSpace(NamedTuple):
+    """State 0 is `init`. A choice is an index into the product of the sites' values."""
+
+    states: list[list[Partial]]
+    routes: list[Route]  # for states 1, 2, ...
+    switches: list[Var]
+    following: np.ndarray  # the next state, by the switches as a binary number, state and choice
+    update: list[Node]
+
+    @property
+    def varies_in_time(self) -> bool:
+        return any((leaf.symbols < 0).any() for state in self.states for leaf in state)
+
+
+class TooManyStates(Exception):
+    def __init__(self, values_per_leaf: list[int]) -> None:
+        self.values_per_leaf = values_per_leaf
+
+
+class TooManySwitches(Exception):
+    pass
+
+
+class _NewSwitch(Exception):
+    pass
+
+
+class Update(Protocol):
+    graph: Graph
+    leaves: Sequence[Leaf]
+    fixed: dict[Var, Tensor]
+
+
+class Search:
+    def __init__(
+        self,
+        update: Update,
+        choices: dict[Var, np.ndarray],
+        varying: set[Var],
+        assumed: dict[Var, np.ndarray],
+        is_one_per_element: Callable[[Var], bool],
+    ) -> None:
+        graph, leaves = update.graph, update.leaves
+        self._graph, self._leaves, self._varying = graph, leaves, varying
+        self._init, self._assumed = update.fixed, assumed
+        self._is_one_per_element = is_one_per_element
+        self._dependent = graph.descendants([*choices, *(leaf.old for leaf in leaves)])
+        self._choices = choices
+        self._nodes, self._sources = ancestry([leaf.new for leaf in leaves], self, read_inputs)
+        # If the state decides what is kept, two paths can keep data from different steps.
+        self._ages = any(
+            var in self._dependent
+            for node in self._nodes
+            if node.name == "select_n" or node.has(Trait.MOVES)
+            for var in node.index_operands
+        )
+        self._values: list[Partial] = []
+        self._numbers: dict[Any, int] = {}
+        self._results: dict[Any, list[int]] = {}
+        self._symbols_used = 0
+        self._switches: list[Var] = []
+
+    def __contains__(self, var: Any) -> bool:
+        """Whether the update takes `var` as given. A switch is sought behind its broadcasts."""
+        is_broadcast = var.node and var.node.name in ("broadcast_in_dim", "reshape", "not")
+        is_switch = is_broadcast and var.dtype == bool and var not in self._assumed
+        return var not in self._dependent and not is_switch
+
+    def run(self) -> StateSpace:
+        init = tuple(self._initial(leaf) for leaf in self._leaves)
+        own = {*self._choices, *(leaf.old for leaf in self._leaves)}
+        given = {var: self._given(var) for var in self._sources if var not in own}
+        options = [
+            [(var, self._number(np.full(var.shape, value, var.dtype))) for value in values]
+            for var, values in self._choices.items()
+        ]
+        choices = [given | dict(choice) for choice in itertools.product(*options)]
+        # Each pass but the last finds one more switch, and too many of them raise.
+        while True:
+            try:
+                return self._explore(init, choices)
+            except _NewSwitch:
+                if len(self._switches) > MOST_SWITCHES:
+                    raise TooManySwitches from None
+
+    def _explore(self, init: tuple[int, ...], choices: list[dict[Var, int]]) -> StateSpace:
+        settings = list(itertools.product((False, True), repeat=len(self._switches)))
+        read = [i for i, leaf in enumerate(self._leaves) if leaf.old in self._sources]
+        states, routes, rows = [init], [], []
+        numbers = {init: 0}
+        known_rows: dict[tuple, list[int]] = {}
+        for parent, state in enumerate(states):  # grows as it is read
+            key = tuple(state[i] for i in read)
+            if key not in known_rows:
+                old = {self._leaves[i].old: self._aged(state[i]) for i in read}
+                known_rows[key] = []
+                for setting, (index, choice) in itertools.product(settings, enumerate(choices)):
+                    new, taken = self._update(choice | old, setting)
+                    if new not in numbers:
+                        numbers[new] = len(states)
+                        states.append(new)
+                        routes.append(Route(parent, index, taken))
+                    known_rows[key].append(numbers[new])
+            rows.append(known_rows[key])
+            if len(states) > MOST_STATES + 1:
+                raise TooManyStates([len(set(column)) for column in zip(*states, strict=True)])
+        following = np.reshape(rows, (len(states), len(settings), -1)).swapaxes(0, 1)
+        partials = [[self._values[number] for number in state] for state in states]
+        return StateSpace(partials, routes, self._switches, following, self._nodes)
+
+    def _update(self, env: dict[Var, int], setting: tuple[bool, ...]) -> tuple[tuple, tuple]:
+        for var in self._sources:
+            if var not in self._dependent:
+                env[var] = self._decided(var, env[var], setting)
+        for node in self._nodes:
+            key: tuple = (node, *(env[var] for var in read_inputs(node)))
+            if key not in self._results:
+                self._results[key] = self._apply(node, key[1:])
+            for var, number in zip(node.outputs, self._results[key], strict=True):
+                env[var] = self._decided(var, number, setting)
+        taken = tuple(bool(self._values[env[var]].known.all()) for var in self._switches)
+        return tuple(env[leaf.new] for leaf in self._leaves), taken
+
+    def _decided(self, var: Var, number: int, setting: tuple[bool, ...]) -> int:
+        if var.dtype != bool or not self._values[number].symbols.any():
+            return number
+        if var not in self._switches:
+            if not self._is_one_per_element(var):
+                return number
+            self._switches.append(var)
+            raise _NewSwitch
+        return self._number(np.full(var.shape, setting[self._switches.index(var)]))
+
+    def _apply(self, node: Node, numbers: Sequence[int]) -> list[int]:
+        if (
+            node.has(Trait.PASSES_ON)
+            or node.name == "stop_gradient"
+            or concrete.is_relabelling(node)
+        ):
+            return [numbers[0]]
+
+        values = [self._values[number] for number in numbers]
+        is_known = [not value.symbols.any() for value in values]
+        if node.name == "select_n" and is_known[0]:
+            which = values[0].known.astype(int)
+            parts = (np.choose(which, part) for part in zip(*values[1:], strict=True))
+            return [self._number(*parts)]
+        if all(is_known) and not node.has_effects:
+            return list(
+                map(self._number, concrete.bind_now(node, [value.known for value in values]))
+            )
+        by_var = dict(zip(node.inputs, values, strict=True))
+        indices = {var: by_var[var].known for var in node.index_operands}
+        if node.has(Trait.MOVES) and not any(by_var[var].symbols.any() for var in indices):
+            known = concrete.move(node, indices, {var: x.known for var, x in by_var.items()})
+            symbols = concrete.move(node, indices, {var: x.symbols for var, x in by_var.items()})
+            return list(map(self._number, known, symbols))
+        if node.name == "mul" and node.has(Trait.BILINEAR) and any(is_known):
+            # `alive * z` absorbs, whatever `alive` starts as
+            factor, other = (0, 1) if is_known[0] else (1, 0)
+            fits = values[other].known.shape == node.outputs[0].shape
+            if fits and (values[factor].known == 1).all():
+                return [numbers[other]]
+            if not values[factor].known.any() and not self._varies(values):
+                return [self._number(np.zeros(node.outputs[0].shape, node.outputs[0].dtype))]
+        return [self._symbol(var, self._varies(values)) for var in node.outputs]
+
+    def _varies(self, values: Sequence[Partial]) -> bool:
+        return any((value.symbols < 0).any() for value in values)
+
+    def _number(self, known: Any, symbols: Any = None) -> int:
+        """A small integer that stands for a partial array, so that states compare quickly."""
+        known = np.asarray(known)
+        symbols = np.zeros(known.shape, "int64") if symbols is None else np.asarray(symbols)
+        key = (known.shape, known.dtype, known.tobytes(), symbols.tobytes())
+        if key not in self._numbers:
+            self._numbers[key] = len(self._values)
+            self._values.append(Partial(known, symbols))
+        return self._numbers[key]
+
+    def _symbol(self, var: Var, varies: bool) -> int:
+        first = self._symbols_used + 1
+        self._symbols_used += var.size
+        symbols = np.arange(first, first + var.size, dtype="int64").reshape(var.shape)
+        known = np.zeros(var.shape, "uint32" if is_key(var) else var.dtype)
+        return self._number(known, -symbols if varies else symbols)
+
+    def _aged(self, number: int) -> int:
+        known, symbols = self._values[number]
+        return self._number(known, symbols - self._ages * _ONE_STEP_OLDER * (symbols < 0))
+
+    def _given(self, var: Var) -> int:
+        value = concrete.constant_value(self._graph, var, self._assumed)
+        return self._symbol(var, var in self._varying) if value is None else self._number(value)
+
+    def _initial(self, leaf: Leaf) -> int:
+        if jax_internals.is_tracer(self._init[leaf.old]):
+            return self._symbol(leaf.old, varies=False)
+        return self._number(np.asarray(self._init[leaf.old]))

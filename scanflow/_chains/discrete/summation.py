@@ -1,0 +1,363 @@
+"""Summing a loop's discrete sites out, down to the state after its last step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from scanflow._chains.chain import quoted
+from scanflow._chains.discrete import checks, forward
+from scanflow._chains.discrete.factors import Factor, eliminate, plates_in, semiring_for
+from scanflow._chains.discrete.forward import Trellis
+from scanflow._chains.discrete.states import (
+    MOST_STATES,
+    Search,
+    StateSpace,
+    TooManyStates,
+    TooManySwitches,
+)
+from scanflow._chains.discrete.tables import STATE, Carries, Grid, element_shape
+from scanflow._ir.graph import Var, ancestry
+from scanflow._loop.loop import Loop, LoopArgs
+from scanflow._sites.record import LAST_STATE, Site
+from scanflow._trace import given
+from scanflow._trace.frame import Context
+from scanflow._types import Array, Mask, Shape
+
+
+class Summand(NamedTuple):
+    """What a site adds to the log density in one step, inner loops included."""
+
+    site: Site
+    log_density: Var
+
+
+class Masking(NamedTuple):
+    """Steps that data alone decide: each is taken whole, or leaves the state as it is."""
+
+    active: Var
+    assumed: dict[Var, np.ndarray]  # the exits' masks in a step that is taken
+    taken: int | None = None  # how many steps all members take, if they are known to be the first
+
+
+class OverTime(NamedTuple):
+    """The chain over all steps. The first step taken is `entry`, and the rest are `trellis`."""
+
+    carries: Carries
+    entry: Array  # (*batch, K): the log weight of each state after the first step
+    trellis: Trellis
+    first: Array | None  # (*batch): which step that is, if not step 0
+    has_steps: Mask | None  # whether any step is taken
+    loose: list[Factor]  # the factors that the state does not enter
+
+
+class Weights(NamedTuple):
+    """Log weights, summed over time. All have one axis for the last state, and then a batch."""
+
+    by_site: dict[str, Array]
+    last_tables: list[Array]  # each leaf's value in each last state
+
+
+class Summation:
+    def __init__(
+        self, context: Context, loop: Loop, args: LoopArgs, grid: Grid, terms: Sequence[Summand]
+    ) -> None:
+        self.args = args
+        self.context, self.loop, self.grid, self.terms = context, loop, grid, terms
+        mode = context.mode
+        self.semiring, self.plate_rank = semiring_for(mode.query), mode.plate_rank
+        self.outer_loops = context.loops_under(mode.enumerator)
+        self._steps = [outer.index for outer in self.outer_loops]
+        self._varying = grid.graph.descendants(grid.rows)
+
+        upstream = checks.sources_through_time(grid.leaves, grid.leaves)
+        shapes = {name: var.shape for name, (var, _) in grid.choices.items()}
+        self.carried = [name for name, (var, _) in grid.choices.items() if var in upstream]
+        self.plate_shape: Shape = np.broadcast_shapes(*(shapes[name] for name in self.carried))
+        shapes[STATE] = self.plate_shape
+        self.plates = {name: plates_in(shape, self.plate_rank) for name, shape in shapes.items()}
+        ranks = (len(term.log_density.shape) for term in terms)
+        self.rank = max(len(self.plate_shape), self.plate_rank * bool(mode.query), *ranks)
+        self.states = 0
+
+    @cached_property
+    def final_site(self) -> str | None:
+        """The site to stand for the last state. `TraceEnum_ELBO` drops one that nothing reads."""
+        dependents = [term.log_density for term in self.terms if not term.site.spec.is_summed_out]
+        sources = ancestry(dependents)[1]
+        read = (name for name in self.carried if self.grid.choices[name][0] in sources)
+        return next(read, self.carried[0] if self.carried else None)
+
+    def masking(self, keeps_last: bool) -> Masking | None:
+        """How exits can mask whole steps, in place of transitions that differ at every step.
+
+        An exit after the chain's sites changes nothing but the last state, so it can be ignored
+        if nothing reads that.
+        """
+        masks, depths = self.loop.exits.masks, {term.site.spec.depth for term in self.terms}
+        end = max(masks, default=0)
+        dependent = self.grid.graph.descendants(self.grid.roots)
+        if not masks:
+            return None
+        depth = min(depths, default=end)
+        is_skipped_later = max(self.loop.exits.skips, default=-1) >= depth
+        if not dependent.isdisjoint(masks.values()):
+            reason = "the hidden states decide an exit"
+        elif len(depths) > 1 or depth not in masks or (depth < end and is_skipped_later):
+            reason = "an exit stands among or after the chain's sites"
+        elif element_shape(masks[end].shape, self._switch_shape) is None:
+            reason = "the exits differ among elements that share a hidden state"
+        else:
+            return None if depth < end and keeps_last else self._masking_by(masks[depth])
+        self.context.log.declined["leave whole steps out of the sum over states"] = reason
+        return None
+
+    def _masking_by(self, mask: Var) -> Masking:
+        assumed = {var: np.ones(var.shape, bool) for var in self.loop.exits.masks.values()}
+        active = self.args.series.get(mask)
+        if not isinstance(active, np.ndarray):
+            return Masking(mask, assumed)
+        active = active[::-1] if self.loop.reverse else active
+        count = int(active.reshape(len(active), -1).all(1).sum())
+        is_prefix = count and active[:count].all() and not active[count:].any()
+        return Masking(mask, assumed, count if is_prefix else None)
+
+    def weights(self, grid: Grid, keeps_last: bool) -> Weights:
+        if self.final_site is None:
+            return Weights(self._totals(self.eliminated(grid, None)), [])
+        chain = self.unroll(grid, self.masking(keeps_last))
+        key, starts_apart = self.semiring.new_key(self._steps), chain.carries.starts_apart
+        if (
+            not keeps_last
+            and starts_apart
+            and forward.can_run_backwards(chain.trellis, self.semiring)
+        ):
+            # From the end, no step but the first depends on where the chain starts.
+            weights = self.semiring(chain.entry + forward.backward(chain.trellis), -1, None)[
+                ..., None
+            ]
+            unmoved = np.zeros(1)
+        else:
+            total, shares = forward.forward(chain.trellis, chain.entry, self.semiring, key)
+            weights = total[..., None] + jnp.maximum(shares, forward.IMPOSSIBLE)
+            if starts_apart:
+                weights = jnp.pad(
+                    weights,
+                    [(0, 0)] * (weights.ndim - 1) + [(1, 0)],
+                    constant_values=forward.IMPOSSIBLE,
+                )
+            unmoved = np.where(np.arange(weights.shape[-1]) == 0, 0, forward.IMPOSSIBLE)
+        if chain.has_steps is not None:
+            weights = jnp.where(chain.has_steps[..., None], weights, unmoved.astype(weights.dtype))
+        if not keeps_last:
+            weights = self.semiring(weights, -1, self.semiring.new_key(self._steps))[..., None]
+        by_site = self._totals(chain.loose) | {self.final_site: jnp.moveaxis(weights, -1, 0)}
+        return Weights(by_site, chain.carries.last_tables)
+
+    def _totals(self, factors: Sequence[Factor]) -> dict[str, Array]:
+        totals = {
+            f.site: f.table.sum(0)[None] * (self.loop.length // len(f.table)) for f in factors
+        }
+        for name, total in totals.items():
+            checks.check_outer_variables(
+                name, total.shape[1:], self.plates[name], self.context.mode
+            )
+        return totals
+
+    def unroll(self, grid: Grid, masking: Masking | None, is_whole: bool = False) -> OverTime:
+        """With `is_whole`, the first state is one of the trellis's, even if no step enters it."""
+        space = self._find_states(grid, masking.assumed if masking else {})
+        if masking and space.varies_in_time:  # the tables of states must follow the exits too
+            masking, space = None, self._find_states(grid, {})
+        self.states = len(np.unique(space.following))
+        carries = Carries(
+            grid, space, self.carried, self._switch_shape, masking and masking.assumed, is_whole
+        )
+        later, opening = carries.later_grid, carries.first_grid
+        factors = self.eliminated(later, masking)
+        loose = [factor for factor in factors if not factor.variables]
+        trellis = self._trellis(later, carries, factors, masking, None)
+
+        first = has_steps = None
+        if masking and masking.taken is None:
+            active = self.on_members(grid.tabulate(masking.active)[0], masking.active)
+            active = jnp.broadcast_to(active, (self.loop.length, *active.shape[1:]))
+            first, has_steps = jnp.argmax(active, 0), active.any(0)
+            trellis = trellis._replace(active=forward.without_step(active, first))
+        else:
+            trellis = trellis.after_first_step(masking.taken if masking else None)
+        factors = factors if opening is later else self.eliminated(opening, masking)
+        start = self._trellis(opening, carries, factors, masking, 0 if first is None else first)
+        entry = forward.enter(start, self.semiring, self.semiring.new_key(self._steps))
+        return OverTime(carries, entry, trellis, first, has_steps, loose)
+
+    def on_members(self, table: Array, var: Var) -> Array:
+        """A table of `var`, which has one number for each member, with the batch of a factor."""
+        shape = element_shape(var.shape, self._switch_shape) or ()
+        leading = table.ndim - len(var.shape)
+        return self.padded(table.reshape(*table.shape[:leading], *shape), leading)
+
+    def _find_states(self, grid: Grid, assumed: dict[Var, np.ndarray]) -> StateSpace:
+        primitive = self.context.primitive
+        if any(self.plates[name] != self.plates[STATE] for name in self.carried):
+            raise ValueError(
+                f"{primitive}: the summed-out sites that the carry depends on must be in the same "
+                f"plates, but {quoted(self.carried)} are not. Give independent chains a loop each."
+            )
+        choices = dict(grid.choices[name] for name in self.carried)
+        size = math.prod(map(len, choices.values()))
+        if size > MOST_STATES:
+            raise checks.too_large(primitive, f"the state ({quoted(self.carried)})", size)
+
+        def is_one_per_element(var: Var) -> bool:
+            return element_shape(var.shape, self._switch_shape) is not None
+
+        search = Search(grid, choices, self._varying, assumed, is_one_per_element)
+        try:
+            return search.run()
+        except TooManySwitches:
+            raise checks.too_many_switches(primitive, self.carried) from None
+        except TooManyStates as error:
+            found, elements = error.values_per_leaf, math.prod(self.plate_shape)
+            raise checks.too_many_states(
+                primitive, grid.graph, grid.leaves, found, choices, elements
+            ) from None
+
+    @cached_property
+    def _switch_shape(self) -> Shape:
+        """The axes along which chains run side by side: plates, and outer variables."""
+        shapes = [term.log_density.shape for term in self.terms]
+        outer = [shape[: max(len(shape) - self.plate_rank, 0)] for shape in shapes]
+        padded = [shape + (1,) * self.plate_rank for shape in outer if shape]
+        return np.broadcast_shapes(self.plate_shape, *padded)
+
+    def padded(self, table: Array, leading: int) -> Array:
+        return jnp.expand_dims(table, range(leading, leading + self.rank - (table.ndim - leading)))
+
+    def eliminated(self, grid: Grid, masking: Masking | None) -> list[Factor]:
+        """One step's factors, without the variables that the carry does not keep."""
+        factors = [f for term in self.terms for f in self._factors(grid, term, masking)]
+        local = [name for name in grid.choices if name not in self.carried]
+        return eliminate(factors, local, self.plates, self.semiring, self._steps)
+
+    def factor(self, grid: Grid, term: Summand) -> Factor:
+        name = term.site.spec.name
+        self._check_size(grid, name, term.log_density)
+        table, variables = grid.tabulate(term.log_density)
+        plates = plates_in(term.log_density.shape, self.plate_rank)
+        return Factor(self.padded(table, len(variables) + 1), variables, plates, name)
+
+    def _factors(self, grid: Grid, term: Summand, masking: Masking | None) -> list[Factor]:
+        site, name = term.site, term.site.spec.name
+        # A term that varies through the masks alone is tabulated once, as in a step that is taken.
+        taken = grid.assuming(masking.assumed) if masking else grid
+        is_steady = not taken.varies(term.log_density) and taken.reads_state(
+            term.log_density, self.carried
+        )
+        factors = [self.factor(taken if is_steady else grid, term)]
+        query = self.context.mode.query
+        if query and site.spec.is_summed_out and LAST_STATE not in site.message:
+            var, values = grid.choices[name]
+            shape = (self.loop.length, *var.shape, len(values))
+            dummy_weight = given.step_value(
+                query.dummy_weights[name], shape, self.outer_loops, name
+            ).value
+            dummy_weight = jnp.moveaxis(
+                dummy_weight[::-1] if self.loop.reverse else dummy_weight, -1, 0
+            )
+            factor = Factor(self.padded(dummy_weight, 2), (name,), self.plates[name], name)
+            if site.live is not None:
+                live, on = grid.tabulate(site.live)
+                mask = Factor(self.padded(live, len(on) + 1), on, factors[0].plates, name)
+                both = tuple(dict.fromkeys((*on, name)))
+                factor = factor._replace(table=factor.over(both) * mask.over(both), variables=both)
+            factors.append(factor)
+        return factors
+
+    def _check_size(self, grid: Grid, name: str, target: Var) -> None:
+        joint = math.prod(grid.axes_of(target).values())
+        size = joint * target.size * (self.loop.length if grid.varies(target) else 1)
+        if size > checks.MOST_TABLE_ENTRIES:
+            what = f"the table of site '{name}' over its steps and {joint} states"
+            raise checks.too_large(self.context.primitive, what, size, checks.MOST_TABLE_ENTRIES)
+
+    def _trellis(
+        self,
+        grid: Grid,
+        carries: Carries,
+        factors: Sequence[Factor],
+        masking: Masking | None,
+        step: Array | int | None,
+    ) -> Trellis:
+        """The edges between states at every step; or those out of the first state, at `step`."""
+        following = carries.following(from_start=step is not None)
+        sources, choices, is_edge = _incoming_edges(following, carries.count)
+        sizes = [len(grid.choices[name][1]) for name in self.carried]
+        indices = dict(zip(self.carried, np.unravel_index(choices, sizes), strict=True))
+        indices[STATE] = sources
+        length = self.loop.length if step is None else 1
+
+        def on_edges(table: Array, variables: Sequence[str], edges: slice = slice(None)) -> Array:
+            table = table if step is None else forward.at_step(table, step, len(variables))
+            index = [indices[name][:, edges] for name in variables]
+            if len(index) == 1 and np.array_equal(index[0], np.arange(len(table))[:, None]):
+                return jnp.moveaxis(table, 0, -1)[..., None]
+            return jnp.moveaxis(
+                table[tuple(index)] if index else table[None, None], (0, 1), (-2, -1)
+            )
+
+        dtype, ones = jnp.result_type(float), (1,) * self.rank
+        fixed = jnp.asarray(np.where(is_edge, 0, -np.inf), dtype).reshape(*ones, *is_edge.shape)
+        arrival, varying = jnp.zeros((length, *ones, len(sources)), dtype), []
+        for factor in self.in_chain(factors):
+            if all((indices[name] == indices[name][:, :1]).all() for name in factor.variables):
+                arrival += on_edges(factor.table, factor.variables, slice(1))[..., 0]
+            elif factor.table.shape[len(factor.variables)] == 1:
+                fixed += on_edges(factor.table, factor.variables)[0]
+            else:
+                varying.append(on_edges(factor.table, factor.variables))
+        if carries.space.switches:
+            taken = grid.assuming(masking.assumed) if masking else grid
+            tables = [taken.tabulate(var) for var in carries.space.switches]
+            pairs = zip(tables, carries.space.switches, strict=True)
+            setting = forward.as_number(
+                [on_edges(self.on_members(t, v), on) for (t, on), v in pairs]
+            )
+            leads = following[:, sources, choices] == np.arange(len(sources))[:, None]
+            states, edges = np.ogrid[: len(sources), : sources.shape[1]]
+            closed = jnp.where(jnp.asarray(leads)[setting, states, edges], 0, -jnp.inf).astype(
+                dtype
+            )
+            varying.append(jnp.broadcast_to(closed, (length, *closed.shape[1:])))
+        return Trellis(sources, fixed, sum(varying[1:], varying[0]) if varying else None, arrival)
+
+    def in_chain(self, factors: Sequence[Factor]) -> list[Factor]:
+        """The factors that the state enters, multiplied over the plates that it is not in."""
+        plates, mode = self.plates[STATE], self.context.mode
+        factors = [factor for factor in factors if factor.variables]
+        for factor in factors:
+            batch_shape = factor.table.shape[factor.table.ndim - self.rank :]
+            checks.check_outer_variables(factor.site, batch_shape, plates, mode)
+        return [factor.within(plates, self.carried[0], self.plates) for factor in factors]
+
+    def from_start(self, value: Array) -> Grid:
+        """The grid of a chain whose enumerated first state has this value."""
+        firsts = {var: jnp.full(var.shape, value, var.dtype) for var in self.loop.starts}
+        return replace(self.grid, fixed=self.grid.fixed | firsts)
+
+
+def _incoming_edges(following: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each of `count` states, the states and choices that lead to it, padded to one length."""
+    _, origins, choices = following.shape
+    pairs = np.arange(origins * choices).reshape(origins, choices)
+    targets, pairs = np.divmod(np.unique(following * pairs.size + pairs), pairs.size)
+    sizes = np.bincount(targets, minlength=count)
+    is_edge = np.arange(sizes.max()) < sizes[:, None]
+    # Padding repeats a state's first edge, so that it does not hide what all its edges share.
+    first = np.minimum(np.cumsum(sizes) - sizes, len(pairs) - 1)[:, None]
+    padded = pairs[np.where(is_edge, first + np.arange(sizes.max()), first)]
+    return padded // choices, padded % choices, is_edge

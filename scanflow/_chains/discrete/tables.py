@@ -1,0 +1,304 @@
+"""Evaluating a step for every state and choice, and the carry that each state stands for."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from scanflow._chains.discrete.forward import as_number
+from scanflow._chains.discrete.states import StateSpace, read_inputs
+from scanflow._ir.graph import Graph, Var, ancestry
+from scanflow._ir.traits import Trait
+from scanflow._ir.trees import extend_to, fits, with_rank, without_trailing_ones
+from scanflow._loop.loop import Leaf
+from scanflow._predication.evaluate import Evaluation
+from scanflow._predication.nonfinite import bind_holding_nonfinite
+from scanflow._types import Array, Tensor
+
+STATE = "the previous state"
+
+
+@dataclass
+class Grid:
+    """A step's inputs: over time, over states, and over each summed-out site's values."""
+
+    graph: Graph
+    fixed: dict[Var, Any]
+    rows: dict[Var, Any]
+    choices: dict[str, tuple[Var, np.ndarray]]
+    leaves: Sequence[Leaf]
+    # For each leaf, its value in every state; with time first, if that varies.
+    tables: Sequence[Any] = ()
+    tables_vary: bool = False
+
+    def evaluate(self, known: dict[Var, Any], targets: list[Var]) -> list[Array]:
+        # A state of probability zero must not put a NaN into the gradient of the others.
+        evaluation = Evaluation(
+            self.graph, self.fixed | known, targets, in_loop=True, bind=bind_holding_nonfinite
+        )
+        return evaluation(targets)
+
+    @property
+    def roots(self) -> list[Var]:
+        return [*(var for var, _ in self.choices.values()), *(leaf.old for leaf in self.leaves)]
+
+    def assuming(self, values: Mapping[Var, np.ndarray]) -> "Grid":
+        rows = {var: series for var, series in self.rows.items() if var not in values}
+        return replace(self, fixed={**self.fixed, **values}, rows=rows)
+
+    def _sources(self, target: Var) -> set[Var]:
+        return set(ancestry([target], self.rows.keys() | self.fixed.keys())[1])
+
+    def axes_of(self, target: Var) -> dict[str, int]:
+        """The variables that `target` depends on, with their sizes."""
+        sources = self._sources(target)
+        axes = {name: len(values) for name, (var, values) in self.choices.items() if var in sources}
+        if sources.isdisjoint(leaf.old for leaf in self.leaves):
+            return axes
+        return {STATE: self.tables[0].shape[self.tables_vary] if self.tables else 1} | axes
+
+    def reads_state(self, target: Var, carried: Sequence[str]) -> bool:
+        return not self.axes_of(target).keys().isdisjoint([STATE, *carried])
+
+    def varies(self, target: Var) -> bool:
+        tables_vary = self.tables_vary and STATE in self.axes_of(target)
+        return tables_vary or not self._sources(target).isdisjoint(self.rows)
+
+    def tabulate(self, target: Var) -> tuple[Array, tuple[str, ...]]:
+        """`target` with an axis for each variable that it depends on, then one for time, of
+        length 1 if it does not vary; and the names of those variables."""
+        names, sources = tuple(self.axes_of(target)), self._sources(target)
+        olds = [leaf.old for leaf in self.leaves]
+        axes = [(n, olds if n == STATE else [self.choices[n][0]]) for n in names]
+        arrays = {n: list(self.tables) if n == STATE else [self._all_values(n)] for n in names}
+        timed = [var for var in self.rows if var in sources]
+
+        def at_step(row: list[Array], arrays: dict[str, list[Array]]) -> Array:
+            return self._over(axes, arrays, dict(zip(timed, row, strict=True)), [target])[0]
+
+        if not self.varies(target):
+            return jnp.expand_dims(at_step([], arrays), len(axes)), names
+        time_axes = {name: 0 if name == STATE and self.tables_vary else None for name in names}
+        over_time = jax.vmap(at_step, (0, time_axes), len(axes))
+        return over_time([self.rows[var] for var in timed], arrays), names
+
+    def _over(self, axes: list, arrays: dict[str, Any], known: dict, targets: list[Var]) -> Any:
+        if not axes:
+            return self.evaluate(known, targets)
+        (name, variables), *rest = axes
+
+        def one(values: list[Array]) -> list[Array]:
+            return self._over(
+                rest, arrays, known | dict(zip(variables, values, strict=True)), targets
+            )
+
+        return jax.vmap(one)(arrays[name])
+
+    def _all_values(self, name: str) -> Array:
+        var, values = self.choices[name]
+        return jnp.broadcast_to(
+            extend_to(values.astype(var.dtype), len(var.shape) + 1), (len(values), *var.shape)
+        )
+
+    def for_all_choices(
+        self, names: Sequence[str], tables: list, row: dict, targets: list[Var]
+    ) -> list[Array]:
+        """`targets` at one step, with one leading axis for all pairs of a state and a choice."""
+        axes = [(STATE, [leaf.old for leaf in self.leaves])] + [
+            (n, [self.choices[n][0]]) for n in names
+        ]
+        arrays = {STATE: tables} | {name: [self._all_values(name)] for name in names}
+        results = self._over(axes, arrays, row, targets)
+        return [x.reshape(-1, *var.shape) for x, var in zip(results, targets, strict=True)]
+
+
+@dataclass
+class Carries:
+    """The values of the state's leaves. `plate_shape` is that of the sites `names` behind them."""
+
+    grid: Grid
+    space: StateSpace
+    names: Sequence[str]
+    plate_shape: tuple[int, ...]
+    assumed: Mapping[Var, np.ndarray] | None
+    is_whole: bool  # whether to count the first state among the rest, even if no step enters it
+
+    @cached_property
+    def starts_apart(self) -> bool:
+        """Whether the first state is left for good, so that later steps need not know it."""
+        is_entered = (self.space.following == 0).any()
+        return not (self.is_whole or is_entered or self.space.varies_in_time)
+
+    @property
+    def count(self) -> int:
+        """How many states there are after a step."""
+        return len(self.space.states) - self.starts_apart
+
+    def following(self, from_start: bool) -> np.ndarray:
+        origins = slice(1) if from_start else slice(self.starts_apart, None)
+        return self.space.following[:, origins] - self.starts_apart
+
+    def choice_of_each_state(self) -> np.ndarray | None:
+        """The choice that leads to each state, if the state shows it."""
+        following = self.space.following - self.starts_apart
+        choices = np.zeros(self.count, int)
+        choices[following] = np.arange(following.shape[-1])
+        return choices if (choices[following] == np.arange(following.shape[-1])).all() else None
+
+    @cached_property
+    def _tables(self) -> tuple[list[Array], list[Array], list[Array]]:
+        """The leaves in the states before the first step, before the others, and after the last."""
+        if self.space.varies_in_time:
+            tables, last = self._varying_tables()
+            return tables, tables, last
+        start, *others = self._constant_tables()
+        joined = [
+            list(map(jnp.concatenate, zip(*x, strict=True))) for x in ([start, *others], others)
+        ]
+        return (start, joined[1], joined[0]) if self.starts_apart else (joined[0],) * 3
+
+    @cached_property
+    def later_grid(self) -> Grid:
+        return replace(self.grid, tables=self._tables[1], tables_vary=self.space.varies_in_time)
+
+    @cached_property
+    def first_grid(self) -> Grid:
+        return replace(self.grid, tables=self._tables[0]) if self.starts_apart else self.later_grid
+
+    @property
+    def last_tables(self) -> list[Array]:
+        return self._tables[2]
+
+    @cached_property
+    def _joint_values(self) -> np.ndarray:
+        return np.array(list(itertools.product(*(self.grid.choices[n][1] for n in self.names))))
+
+    def _constant_tables(self) -> list[list[Array]]:
+        """The states by their distance from the first. Known ones are written down; the others
+        are reached along their routes."""
+        space, leaves = self.space, self.grid.leaves
+        depths = [0]
+        for route in space.routes:
+            depths.append(depths[route.parent] + 1)
+        levels = [[jnp.asarray(self.grid.fixed[leaf.old])[None] for leaf in leaves]]
+        for depth, group in itertools.groupby(range(1, len(depths)), depths.__getitem__):
+            numbers = list(group)
+            states = [space.states[k] for k in numbers]
+            if not any(leaf.symbols.any() for state in states for leaf in state):
+                columns = zip(*states, strict=True)
+                levels.append([jnp.asarray(np.stack([x.known for x in c])) for c in columns])
+                continue
+            routes = zip(*(space.routes[k - 1] for k in numbers), strict=True)
+            parents, choices, switches = map(np.array, routes)
+            old = [table[parents - depths.index(depth - 1)] for table in levels[-1]]
+            levels.append(jax.vmap(self._follow)(old, self._joint_values[choices], switches))
+        return levels
+
+    def _follow(self, old: list[Array], choice: Tensor, switches: Tensor) -> list[Array]:
+        grid = self.grid.assuming(self.assumed or {})
+        forced = {
+            var: jnp.full(var.shape, switches[i]) for i, var in enumerate(self.space.switches)
+        }
+        env = {leaf.old: x for leaf, x in zip(grid.leaves, old, strict=True)} | forced
+        for i, name in enumerate(self.names):
+            var = grid.choices[name][0]
+            env[var] = jnp.full(var.shape, choice[i], var.dtype)
+        # Nothing that varies in time ends up in these states, so any step's row will do.
+        first_row = {var: series[0] for var, series in grid.rows.items()}
+
+        def read(var: Var) -> Any:
+            return env[var] if var in env else grid.evaluate(first_row, [var])[0]
+
+        for node in self.space.update:
+            inputs = list(map(read, read_inputs(node)))
+            results = inputs if node.has(Trait.PASSES_ON) else node.bind(inputs)
+            env.update(dict(zip(node.outputs, results, strict=True)) | forced)
+        return [read(leaf.new) for leaf in grid.leaves]
+
+    def _varying_tables(self) -> tuple[list[Any], list[Any]]:
+        """The tables before each step and after the last. A state takes any path to it."""
+        grid, space = self.grid, self.space
+        _, count, choices = space.following.shape
+        news, rank = [leaf.new for leaf in grid.leaves], len(self.plate_shape)
+        following = jnp.asarray(space.following.reshape(len(space.following), -1))
+
+        def step(carry: Any, row: list[Array]) -> Any:
+            tables, reached = carry
+            known = dict(zip(grid.rows, row, strict=True))
+            results = grid.for_all_choices(self.names, tables, known, news + space.switches)
+            setting = self._setting(results[len(news) :])
+            targets = following[setting, extend_to(np.arange(count * choices), rank + 1)]
+            leads = (targets == extend_to(np.arange(count), rank + 2)) & jnp.repeat(
+                reached, choices, 0
+            )
+            new = [self._per_element(x, leads.argmax(1)) for x in results[: len(news)]]
+            return (new, leads.any(1)), tables
+
+        start = [jnp.broadcast_to(grid.fixed[x.old], (count, *x.old.shape)) for x in grid.leaves]
+        shape = self.plate_shape if space.switches else (1,) * rank
+        reached = jnp.broadcast_to(extend_to(np.arange(count) == 0, rank + 1), (count, *shape))
+        (last, _), tables = lax.scan(step, (start, reached), list(grid.rows.values()))
+        return tables, last
+
+    def _per_element(self, candidates: Array, which: Array) -> Array:
+        if which[0].size == 1:
+            return candidates[which.ravel()]
+        leading = without_trailing_ones(which.shape[1:])
+        if candidates.shape[1 : len(leading) + 1] == leading:
+            which = extend_to(which.reshape(len(which), *leading), candidates.ndim)
+        else:
+            which = jnp.expand_dims(which, range(1, candidates.ndim - which.ndim + 1))
+        return jnp.take_along_axis(candidates, which, 0)
+
+    def _setting(self, switches: Sequence[Array]) -> Array | int:
+        """The switches as a binary number, with the plates' axes after their first."""
+        shapes = (element_shape(var.shape, self.plate_shape) or () for var in self.space.switches)
+        return as_number(
+            [x.reshape(len(x), *shape) for x, shape in zip(switches, shapes, strict=True)]
+        )
+
+
+def element_shape(shape: tuple[int, ...], plate_shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """`shape` lined up with the plates, if it holds at most one number for each element."""
+    leading = without_trailing_ones(shape)
+    for aligned in (shape, leading + (1,) * (len(plate_shape) - len(leading))):
+        if fits(aligned, plate_shape):
+            return (1,) * (len(plate_shape) - len(aligned)) + aligned
+    return None
+
+
+def select_state(
+    table: Array, state: Array, batch_shape: tuple, plate_shape: tuple
+) -> Array | None:
+    """A leaf's value in `state`, lined up with `batch_shape`; None if its axes are unclear."""
+    shape = table.shape[1:]
+    leading = without_trailing_ones(plate_shape)
+    if leading and shape[: len(leading)] == leading and len(batch_shape) <= len(plate_shape):
+        table = table if len(shape) >= len(plate_shape) else extend_to(table, len(plate_shape) + 1)
+        ranks: Sequence[int] = [len(plate_shape)]
+    else:
+        ranks = range(len(shape), -1, -1)
+    for rank in ranks:
+        own = table.shape[1 : rank + 1]
+        if fits(own, batch_shape) and fits(
+            plate_shape, with_rank(np.empty(own, bool), len(plate_shape)).shape
+        ):
+            return table[in_batch([state], own)]
+    return None
+
+
+def in_batch(keys: Sequence[Array | int], batch_shape: tuple[int, ...]) -> tuple:
+    """An index by `keys` and then by a batch that they broadcast with.
+
+    The last axes of the batch, along which no key varies, are left whole, as they may be sharded.
+    """
+    shape = jnp.broadcast_shapes(*map(jnp.shape, keys), (1,) * len(batch_shape))
+    whole = min(len(shape) - len(without_trailing_ones(shape)), len(batch_shape))
+    leading = (jnp.reshape(x, jnp.shape(x)[: max(jnp.ndim(x) - whole, 0)]) for x in keys)
+    return *leading, *np.indices(batch_shape[: len(batch_shape) - whole], sparse=True)

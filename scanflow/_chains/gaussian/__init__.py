@@ -1,0 +1,1 @@
+"""Kalman filtering and whitening for the normal latents of a loop."""

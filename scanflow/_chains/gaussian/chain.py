@@ -1,0 +1,196 @@
+"""A linear-Gaussian chain, which the Kalman filter integrates out.
+
+`prove_tractable` shows that the step is affine in the chain, and `_model` reads its `System` off
+the graph. Array shapes are as in `system`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+from scanflow._chains.accelerator import Accelerator
+from scanflow._chains.chain import Inputs, LongTable
+from scanflow._chains.gaussian import recentring, riccati
+from scanflow._chains.gaussian.evidence import log_evidence
+from scanflow._chains.gaussian.linear import NormalChain, scaled, without_dead
+from scanflow._chains.gaussian.square_root import KalmanFilter
+from scanflow._chains.gaussian.system import (
+    System,
+    batch_first,
+    cholesky_rows,
+    given_own_step,
+    product,
+    shifted,
+    states,
+    transposed,
+)
+from scanflow._chains.integrated import IntegratedChain
+from scanflow._chains.members import parted
+from scanflow._chains.obstacles import Obstacles
+from scanflow._chains.planned import Row
+from scanflow._chains.terms import ScoredSite
+from scanflow._ir.dependence import Affinity
+from scanflow._ir.graph import Var
+from scanflow._ir.trees import leaves_of
+from scanflow._log import Refusal
+from scanflow._sites.gaps import Marginal, observed_factor
+from scanflow._sites.normal import NormalForm
+from scanflow._trace.frame import Context
+from scanflow._types import Array, Key, Shape
+
+
+class _Model(NamedTuple):
+    system: System  # of the state's deviations from `path`
+    path: Array  # (d, T + 1, N), from `recentring`
+    values: Array  # the chain's sites, as affine rows
+    signals: Array  # the means of the observations, as affine rows
+    constants: Array  # (p, T, N): the log density of each observation's noise at 0
+
+
+class GaussianChain(NormalChain, IntegratedChain):
+    def prove(self, context: Context, obstacles: Obstacles) -> None:
+        super().prove(context, obstacles)
+        self.require_small(obstacles)
+
+    def prove_tractable(self, obstacles: Obstacles) -> None:
+        for _, site, term in self.dependents:
+            if term.normal is None:
+                name, family = site.spec.name, site.spec.family
+                reason = f"it enters the density of '{name}', which is {family}, not normal"
+                obstacles.forbid(term.whole, reason)
+        normal = [x for x in [*self.latents, *self.dependents] if x.term.normal is not None]
+        for x in normal:
+            obstacles.forbid(x.form.scale, f"it enters the scale of '{x.site.spec.name}'")
+            obstacles.forbid(x.form.is_scored, f"it decides whether '{x.site.spec.name}' counts")
+        proof, graph = Affinity(), self.loop.graph
+        facts = proof.settle(graph, obstacles.sources, obstacles.updates)
+        proof.run(graph, facts, leaves_of([x.form.loc for x in normal], Var))
+        for name, node in proof.culprits.items():
+            reason = f"it passes through `{node.name}`{node.place}, which is not affine in it"
+            obstacles.add([name], reason)
+
+    def read_values(self) -> list[tuple[Var, bool]]:
+        return [(x.form.loc, x.form.is_joint) for x in self.dependents]
+
+    @property
+    def last_state_shape(self) -> Shape:
+        return self.state_size, self.members.number
+
+    def require_compactable(self, context: Context) -> None:
+        if self.names[0] in context.require(Accelerator).last:
+            raise Refusal(f"a later site reads the last state of '{self.names[0]}'")
+
+    def compacted(self, context: Context, table: LongTable) -> "GaussianChain":
+        return GaussianChain(table.loop)
+
+    def total_evidence(self, context: Context, inputs: Inputs) -> Array:
+        def evidence() -> Array:
+            model = self._model(inputs)
+            return log_evidence(model.system) + model.constants.sum()
+
+        return self.unrolled_if_small(context, evidence)
+
+    def filter(self, context: Context, inputs: Inputs) -> KalmanFilter:
+        model, query = self._model(inputs), context.mode.query
+        replicates = model.signals
+        if query is not None and query.kind == "one_step" and self.dependents:
+            replicates = shifted(replicates, self._noise(inputs, self.key(query, "noise")))
+        last_state, message = self._last_state(context, model)
+        filter = KalmanFilter(model.system, model.values, replicates, model.constants, message)
+        filter.last_state = last_state
+        return filter
+
+    def _model(self, inputs: Inputs) -> _Model:
+        origin, observed = self.origin, [x.form for x in self.dependents]
+        wanted = self.forms, observed, [x.site.value for x in self.dependents]
+
+        def at_step(row: Row) -> tuple[Array, ...]:
+            step = self.linearise(row, origin, observed)
+            latents, forms, values = self.evaluate(row, origin, wanted)
+            data = [jnp.where(x.is_scored, y, 0) for x, y in zip(forms, values, strict=True)]
+            spreads = [without_dead(form).spread for form in forms]
+            # A chain that nothing observes gets one residual of zeros, with unit noise.
+            return (
+                step.transition,
+                step.point[self.state_size :],
+                step.signals if forms else 0 * step.signals,
+                self.of_dependents(data).astype(float),
+                self.of_dependents(spreads) + (not forms),
+                self.of_latents([form.is_valid for form in latents]).all(0, keepdims=True),
+            )
+
+        transition, values, signals, data, spreads, is_valid = self.over_steps(inputs, at_step)
+        start = self.start(inputs)
+        path, transition, errors = recentring.deviations(transition, signals, data, spreads, start)
+        residuals, constants = self._with_unit_noise(inputs, errors)
+        return _Model(
+            System(transition, residuals, start - path[:, 0]),
+            path,
+            recentring.on_path(values, path),
+            recentring.on_path(signals, path),
+            jnp.where(is_valid, constants, jnp.nan),
+        )
+
+    def _with_unit_noise(self, inputs: Inputs, errors: Array) -> tuple[Array, Array]:
+        """The rows of mean minus data, times L^-1, and the log density of the noise at 0."""
+        if not self.dependents:
+            return errors, jnp.zeros_like(errors[:, 0])
+        origin = self.origin
+
+        def at_step(row: Row, table: Array) -> tuple[Array, Array]:
+            forms = self.evaluate(row, origin, [x.form for x in self.dependents])
+            parts = parted(self.members.dependents, table.swapaxes(0, 1))
+            rows, constants = zip(*map(_standardised, self.dependents, forms, parts), strict=True)
+            return self.of_dependents(rows).swapaxes(0, 1), self.of_dependents(constants)
+
+        return self.over_steps(inputs, at_step, jnp.moveaxis(errors, -2, 0))
+
+    def _noise(self, inputs: Inputs, key: Key) -> Array:
+        """A draw of the noise of every observation: `(p, T, N)`."""
+
+        def at_step(row: Row, key: Key) -> Array:
+            forms = self.evaluate(row, self.origin, [x.form for x in self.dependents])
+            pairs = zip(forms, jax.random.split(key, len(forms)), strict=True)
+            return self.of_dependents(
+                [scaled(without_dead(x), jax.random.normal(own, x.loc.shape)) for x, own in pairs]
+            )
+
+        return self.over_steps(inputs, at_step, jax.random.split(key, self.loop.length))
+
+    def _last_state(self, context: Context, model: _Model) -> tuple[Array | None, Array | None]:
+        """The last state, if later sites read it, and a message that holds the chain to it.
+
+        It is then a latent for NUTS: the filtered mean, plus the Cholesky factor of the filtered
+        covariance times standard normal coordinates.
+        """
+        accelerator, name = context.require(Accelerator), self.names[0]
+        if name not in accelerator.last:
+            return None, None
+        system, _ = given_own_step(model.system)
+        z = accelerator.at_this_step(context, accelerator.last[name], system.start.shape, name)
+        gains = riccati.solve(system)
+        root = transposed(cholesky_rows(riccati.covariances(system, gains)[:, :, -1]))
+        last = states(gains.transition, system.start)[:, -1] + product(root, z[:, None])[:, 0]
+        # The message is root^-1 (state - last), less the directions in which the state is known.
+        root, eye = batch_first(root), jnp.eye(len(last))
+        is_known = jnp.diagonal(root, 0, -2, -1)[..., None] == 0
+        rows = jnp.concatenate([jnp.broadcast_to(eye, root.shape), -last.T[..., None]], -1)
+        rows = jnp.where(is_known, 0, solve_triangular(root + is_known * eye, rows, lower=True))
+        # With this weight, the variance that is left is that of rounding.
+        return last + model.path[:, -1], rows / np.sqrt(jnp.finfo(last.dtype).eps)
+
+
+def _standardised(dependent: ScoredSite, form: NormalForm, rows: Array) -> tuple[Array, Array]:
+    """One site's part of `_with_unit_noise`. `rows` has the columns first, then the site's axes."""
+    form, site = without_dead(form), dependent.site
+    if form.is_joint:
+        may_be_partial = site.spec.time_rank or leaves_of(site.fn, Marginal)
+        factor = observed_factor(form.scale, ~form.is_scored) if may_be_partial else form.scale
+        rows = jnp.moveaxis(solve_triangular(factor, jnp.moveaxis(rows, 0, -1), lower=True), -1, 0)
+        scale = jnp.where(form.is_valid, jnp.diagonal(factor, 0, -2, -1), jnp.nan)
+    else:
+        rows, scale = rows / form.scale, form.scale
+    return rows, jnp.where(form.is_scored, -jnp.log(scale) - np.log(2 * np.pi) / 2, 0)

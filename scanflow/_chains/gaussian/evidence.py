@@ -1,0 +1,151 @@
+"""The log evidence of a `System`, by the recursion that suits its state and the device.
+
+For a vector state on a CPU it comes from `square_root.backward`. The factorisations are not
+differentiated. By Fisher's identity, the gradient of the evidence is the posterior mean of the
+gradient of the joint log density. With w = (shocks, state, 1), the residuals R w and the transition
+F w, and the message M that the later data send to the next state,
+
+    d evidence / d R = -E[R w w']
+    d evidence / d F = -E[M[:, :d]' M (F w, 1) w']
+
+which need only the posterior mean and covariance of w at each step: one more pass, forwards.
+
+Source: Cappé, Moulines and Rydén, Inference in Hidden Markov Models (2005), section 10.1.3.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from scanflow._chains.gaussian import riccati
+from scanflow._chains.gaussian.scalar import scalar_filter
+from scanflow._chains.gaussian.square_root import Backward, backward, posterior_path
+from scanflow._chains.gaussian.system import (
+    System,
+    batch_first,
+    batch_last,
+    given_own_step,
+    states,
+    times,
+)
+from scanflow._ir.trees import add_up
+from scanflow._tuning import tuning
+from scanflow._types import Array
+
+
+def log_evidence(system: System) -> Array:
+    """The log density of the residuals, less that of their unit noise at 0."""
+    if tuning().prefers_depth:
+        system, log_jacobian = given_own_step(system)
+        return riccati.log_evidence(system) + log_jacobian
+    if len(system.start) == 1:
+        return scalar_filter(system)[0]
+    for _ in range(tuning().most_pairings):
+        if 2 * system.shocks <= len(system.start):
+            system = _in_pairs(system)
+    return _log_evidence(system)
+
+
+def rough_path(system: System) -> Array:
+    """Some states that fit the data, with the start: `(d, T + 1, N)`."""
+    if tuning().prefers_depth:
+        return states(riccati.solve(given_own_step(system)[0]).transition, system.start)
+    return scalar_filter(system)[1] if len(system.start) == 1 else posterior_path(system)[1]
+
+
+def _in_pairs(system: System) -> System:
+    """The chain taken two steps at a time, which halves the factorisations of a large state.
+
+    The rows of a pair act on (first shocks, second shocks, first state, 1). An odd chain gets one
+    more step of zeros.
+    """
+    m, d = system.shocks, len(system.start)
+
+    def halves(rows: Array) -> Array:
+        rows = batch_first(rows)
+        rows = jnp.pad(rows, [(0, len(rows) % 2), (0, 0), (0, 0), (0, 0)])
+        return rows.reshape(-1, 2, *rows.shape[1:]).swapaxes(0, 1)
+
+    (move, next_move), (residuals, next_residuals) = map(halves, system[:2])
+
+    def earlier(rows: Array) -> Array:
+        return jnp.concatenate([rows[..., :m], jnp.zeros_like(rows[..., :m]), rows[..., m:]], -1)
+
+    def later(rows: Array) -> Array:
+        moved = times(rows[..., m:-1], move)
+        parts = [moved[..., :m], rows[..., :m], moved[..., m:-1], moved[..., -1:] + rows[..., -1:]]
+        return jnp.concatenate(parts, -1)
+
+    moves, observed = jnp.split(later(jnp.concatenate([next_move, next_residuals], -2)), [d], -2)
+    both = jnp.concatenate([earlier(residuals), observed], -2)
+    return System(batch_last(moves), batch_last(both), system.start)
+
+
+def _value(system: System, found: Backward) -> tuple[Array, Array]:
+    """The log evidence, and the residuals of the message to the first state."""
+    residuals = times(found.first[..., :-1], system.start.T[..., None]) + found.first[..., -1:]
+    log_det = jnp.log(jnp.abs(jnp.diagonal(found.factor, 0, -2, -1))).sum()
+    return -((found.unexplained**2).sum() + (residuals**2).sum()) / 2 - log_det, residuals
+
+
+@jax.custom_jvp
+def _log_evidence(system: System) -> Array:
+    return _value(system, backward(system))[0]
+
+
+@_log_evidence.defjvp
+def _log_evidence_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    value, gradient = _with_gradient(*primals)
+    pairs = zip(gradient[:3], tangents[0][:3], strict=True)
+    return value, sum((slope * tangent).sum() for slope, tangent in pairs)  # type: ignore[return-value]
+
+
+@jax.custom_jvp
+def _with_gradient(system: System) -> tuple[Array, System]:
+    """The log evidence and its gradient. Here, time and members are the leading axes."""
+    m, found = system.shocks, backward(system)
+    value, first_residuals = _value(system, found)
+    feedback, spread = found.gains()
+    transition = batch_first(system.transition)
+
+    def closed(rows: Array) -> tuple[Array, Array]:
+        """Rows in terms of `(state, 1)`, and of the noise z that the posterior leaves in shocks."""
+        return times(rows[..., :m], feedback) + rows[..., m:], times(rows[..., :m], spread)
+
+    def step(moments: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[tuple, tuple]:
+        matrix = row[0][..., :-1]
+        covariance = times(times(matrix, moments[1]), matrix.mT) + row[1]
+        return (times(matrix, moments[0]) + row[0][..., -1:], covariance), moments
+
+    moves, noise = closed(transition)
+    start = system.start.T[..., None], jnp.zeros_like(moves[0, ..., :-1])
+    _, (mean, covariance) = lax.scan(step, start, (moves, times(noise, noise.mT)))
+    mean = jnp.concatenate([mean, jnp.ones_like(mean[..., :1, :])], -2)
+
+    rows = closed(batch_first(system.residuals)), closed(found.future), (feedback, spread)
+    # Stacked, these are the rows that `backward` factorised. So their columns for z are orthonormal
+    # and orthogonal to those for the state, but for a rounding error that precise data would
+    # magnify. One step of iterative refinement takes it out.
+    gram, overlap = (add_up(times(x[1].mT, x[part]) for x in rows) for part in (1, 0))
+    inverse = 2 * jnp.eye(m, dtype=gram.dtype) - gram
+    error, refined = times(inverse, overlap), times(inverse, spread.mT)
+
+    def slopes(part: int) -> Array:
+        """-E[R w w'] for one part of `rows`. R acts first, so that large entries cancel exactly."""
+        on_state, on_noise = rows[part]
+        on_state -= times(on_noise, error)
+        on_covariance = jnp.pad(times(on_state[..., :-1], covariance), [(0, 0)] * 3 + [(0, 1)])
+        by_state = on_covariance + times(on_state, mean) * mean.mT
+        by_shocks = times(by_state, feedback.mT) + times(on_noise, refined)
+        return -jnp.concatenate([by_shocks, by_state], -1)
+
+    of_transition = times(found.messages[..., :-1].mT, slopes(1))
+    of_start = -times(found.first[..., :-1].mT, first_residuals)[..., 0].T
+    return value, System(batch_last(of_transition), batch_last(slopes(0)), of_start)
+
+
+@_with_gradient.defjvp
+def _with_gradient_jvp(primals: tuple, tangents: tuple) -> tuple:
+    """Higher derivatives come from the recursion that JAX can differentiate."""
+    _, change = jax.jvp(jax.value_and_grad(riccati.log_evidence), primals, tangents)
+    return _with_gradient(*primals), change

@@ -1,0 +1,195 @@
+"""The square-root Kalman filter and backward pass, from which every query is answered.
+
+No covariance or information matrix is formed, since that would square a condition number, and in
+float32 a wide prior beside precise data would then lose all accuracy.
+
+Forwards, a normal distribution is a mean and a root, with covariance `root @ root.T`. To observe a
+residual with the loading a = root' r, the root is given one more column for the unit noise, and is
+reflected until (a, 1) lies along a single column. That column is now known, and is dropped. The
+reflections pivot on the largest entry, so a direction 10^6 times as wide as another spoils neither.
+
+Backwards, the data after a step are summarised by a *message*: d residuals of the next state. Each
+step stacks its own residuals, that message through its transition, and the prior of its shocks, and
+factorises those rows over (shocks, state, 1):
+
+                  shocks  state  1
+    R of the QR = [ F1     F2    f ]    m rows: the shocks given the state, F (e, x, 1) ~ N(0, I)
+                  [ 0      M     g ]    d rows: the message to the step before
+                  [ 0      0     u ]    what no path explains
+
+The two passes together give the two-filter smoother. The first m rows alone give the posterior as a
+Markov chain that runs forwards, from which `posterior_path` draws.
+
+Sources: Bierman, Factorization Methods for Discrete Sequential Estimation (1977), on Potter's
+update and the square-root information filter; Fraser and Potter, The optimum linear smoother as a
+combination of two optimum linear filters (1969).
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from scanflow._chains.gaussian.system import (
+    System,
+    applied,
+    batch_first,
+    batch_last,
+    product,
+    shifted,
+    states,
+    times,
+)
+from scanflow._chains.queries import Filter, at_every_step
+from scanflow._types import Array, Key
+
+
+class Normal(NamedTuple):
+    mean: Array  # (n,)
+    root: Array  # (n, k)
+
+    def of(self, rows: Array) -> "Normal":
+        """The distribution of some affine rows of this variable."""
+        return Normal(times(rows[:, :-1], self.mean) + rows[:, -1], times(rows[:, :-1], self.root))
+
+
+def _reflected(root: Array, row: Array) -> tuple[Array, Array]:
+    """`root` times the Householder reflection that puts `row` along one axis, and that axis."""
+    pivot, norm = jnp.argmax(jnp.abs(row)), jnp.linalg.norm(row)
+    mirror = row.at[pivot].add(jnp.sign(row[pivot]) * norm) / jnp.where(norm > 0, norm, 1)
+    half_square = jnp.maximum(jnp.abs(mirror[pivot]), 1)  # of the mirror's length
+    return root - jnp.outer(times(root, mirror), mirror) / half_square, pivot
+
+
+def _observe(normal: Normal, row: Array) -> tuple[Normal, Array]:
+    """The distribution given one residual, and its log density less that of unit noise at 0."""
+    (residual,), (loading,) = normal.of(row[None])
+    loading = jnp.append(loading, 1)
+    variance = (loading**2).sum()
+    columns, pivot = _reflected(jnp.pad(normal.root, [(0, 0), (0, 1)]), loading)
+    mean = normal.mean - times(normal.root, loading[:-1] / variance) * residual
+    root = columns.at[:, pivot].set(columns[:, -1])[:, :-1]
+    return Normal(mean, root), -(residual**2 / variance + jnp.log(variance)) / 2
+
+
+def _as_square(root: Array) -> Array:
+    """A square root of the same covariance, from a wide one, by LQ factorisation with pivoting."""
+
+    def step(rest: Array, _: None) -> tuple[Array, Array]:
+        widest = jnp.argmax((rest**2).sum(1))
+        columns, pivot = _reflected(rest, rest[widest])
+        return columns.at[:, pivot].set(0).at[widest].set(0), columns[:, pivot]
+
+    return lax.scan(step, root, length=len(root))[1].T
+
+
+class Backward(NamedTuple):
+    """The backward pass. All but `first` have the leading axes `(T, N)`."""
+
+    future: Array  # (d, m + d + 1): the message to the next state, through the transition
+    factor: Array  # (m, m + d + 1): the rows [F1, F2, f]
+    messages: Array  # (d, d + 1): the message to the next state
+    first: Array  # (N, d, d + 1): the message to the first state
+    unexplained: Array  # u
+
+    def gains(self) -> tuple[Array, Array]:
+        """In the posterior, the shocks are `feedback @ (state, 1) + spread @ z`, for standard z."""
+        m = self.factor.shape[-2]
+        eye = jnp.broadcast_to(jnp.eye(m, dtype=self.factor.dtype), (*self.factor.shape[:-1], m))
+        solved = solve_triangular(
+            self.factor[..., :m], jnp.concatenate([eye, -self.factor[..., m:]], -1)
+        )
+        return solved[..., m:], solved[..., :m]
+
+
+def backward(system: System, last: Array | None = None) -> Backward:
+    """`last`, of shape `(N, d, d + 1)`, is a message to the last state from after the loop."""
+    m, (d, members) = system.shocks, system.start.shape
+    prior = jnp.broadcast_to(
+        jnp.eye(m, m + d + 1, dtype=system.start.dtype), (members, m, m + d + 1)
+    )
+
+    is_constant = (jnp.arange(m + d + 1) == m + d).astype(prior.dtype)
+
+    def step(message: Array, rows: tuple[Array, Array]) -> tuple[Array, tuple]:
+        future = times(message[..., :d], rows[0]) + message[..., -1:] * is_constant
+        # The heaviest rows go first, which keeps Householder's method accurate for the light ones.
+        r = jnp.linalg.qr(jnp.concatenate([rows[1], future, prior], -2), mode="r")
+        return r[:, m : m + d, m:], (future, r[:, :m], message, r[:, -1, -1])
+
+    end = jnp.zeros((members, d, d + 1), system.start.dtype) if last is None else last
+    rows = batch_first(system.transition), batch_first(system.residuals)
+    first, (future, factor, messages, unexplained) = lax.scan(step, end, rows, reverse=True)
+    return Backward(future, factor, messages, first, unexplained)
+
+
+def posterior_path(
+    system: System, last: Array | None = None, key: Key | None = None
+) -> tuple[Array, Array]:
+    """The shocks `(m, T, N)` and states `(d, T + 1, N)` of a draw; without a key, their means."""
+    feedback, spread = map(batch_last, backward(system, last).gains())
+    if key is not None:
+        noise = jax.random.normal(key, spread[:, :1].shape)
+        feedback = shifted(feedback, product(spread, noise)[:, 0])
+    on_shocks, on_state = jnp.split(system.transition, [system.shocks], 1)
+    path = states(product(on_shocks, feedback) + on_state, system.start)
+    return applied(feedback, path[:, :-1]), path
+
+
+class KalmanFilter(Filter):
+    """A belief is a `Normal` of a step's (shocks, state).
+
+    Args:
+        values: The chain's sites as affine rows, `(m, m + d + 1, T, N)`.
+        replicates: New draws of the observations as affine rows, with their noise in the constant.
+        constants: `(p, T, N)`: the log density of each observation's noise at 0.
+        last: As in `backward`.
+    """
+
+    def __init__(
+        self, system: System, values: Array, replicates: Array, constants: Array, last: Array | None
+    ) -> None:
+        self._system, self._values, self._last = system, values, last
+        self.steps = batch_first(system.transition), batch_first(values)
+        rows = batch_first(system.residuals), batch_first(replicates)
+        self.observations = (*rows, jnp.moveaxis(constants, 0, -1))
+
+    def init(self) -> Normal:
+        start = self._system.start.T
+        return Normal(start, jnp.zeros((*start.shape, start.shape[1]), start.dtype))
+
+    def predict(self, state: Normal, step: tuple[Array, Array]) -> Normal:
+        m = self._system.shocks
+        root = jax.scipy.linalg.block_diag(jnp.eye(m, dtype=state.root.dtype), state.root)
+        return Normal(jnp.pad(state.mean, (m, 0)), root)
+
+    def update(self, belief: Normal, observation: tuple[Array, ...]) -> tuple[Normal, Array]:
+        residual, _, constant = observation
+        belief, log_density = _observe(belief, residual)
+        return belief, log_density + constant
+
+    def advance(self, belief: Normal, step: tuple[Array, Array]) -> Normal:
+        mean, root = belief.of(step[0])
+        return Normal(mean, _as_square(root))
+
+    def smooth(self, beliefs: Normal) -> Normal:
+        future = backward(self._system, self._last).future
+        return at_every_step(partial(lax.scan, _observe), beliefs, future)[0]
+
+    def moments(self, belief: Normal, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        mean, root = belief.of(step[1])
+        return mean, (root**2).sum(-1)
+
+    def draw(self, belief: Normal, key: Key) -> Array:
+        return belief.mean + times(belief.root, jax.random.normal(key, belief.mean.shape))
+
+    def simulate(self, point: Array, observation: tuple[Array, ...], key: Key) -> Array:
+        _, row, _ = observation
+        return times(row[:-1], point) + row[-1]
+
+    def sample(self, key: Key | None) -> Array:
+        shocks, path = posterior_path(self._system, self._last, key)
+        return jnp.moveaxis(applied(self._values, jnp.concatenate([shocks, path[:, :-1]])), 0, -1)

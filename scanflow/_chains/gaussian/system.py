@@ -1,0 +1,166 @@
+"""A linear-Gaussian state-space model, in the one form on which every recursion here works.
+
+Step t has a state x[t] with d coordinates, m standard normal *shocks* e[t], and p observed
+coordinates. In the usual notation
+
+    x[t + 1] = B e[t] + A x[t] + c
+    y[t]     = G e[t] + H x[t] + h + noise with covariance L L'
+
+where every coefficient may differ between steps, and the first state is known. A prior on it is
+just a shock of the first step. A `System` holds these equations as *affine rows*: matrices that act
+on the vector (e, x, 1). The transition is [B, A, c]. The residuals are L^-1 [G, H, h - y], and each
+of them is observed to be 0 with unit noise. A dead site has rows of zeros, which say nothing.
+
+The matrix axes come first, followed by T steps and N independent members, so that XLA vectorises
+over those two. The recursions on a `System` are:
+
+    square_root   the filter and the backward pass, accurate in float32; they answer all queries
+    scalar        the evidence of a state with one coordinate
+    riccati       the backward pass where it must be differentiated, or run in parallel over time
+    evidence      the choice among those for the log density, and its gradient
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from scanflow._ir.trees import add_up
+from scanflow._ir.unrolled import is_unrolling
+from scanflow._tuning import tuning
+from scanflow._types import Array, PyTree
+
+S = TypeVar("S")
+
+
+class System(NamedTuple):
+    transition: Array  # (d, m + d + 1, T, N)
+    residuals: Array  # (p, m + d + 1, T, N)
+    start: Array  # (d, N)
+    # For whitening, (1, m + d + 1, T, N): a linear term to subtract from the log density.
+    slope: Array | None = None
+
+    @property
+    def shocks(self) -> int:
+        return self.transition.shape[1] - len(self.transition) - 1
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` on the first two axes, for every step and member."""
+    # The derivative of a sum of broadcasts is a reduction, which a CPU runs ten times slower.
+    suits_sums = is_unrolling() or tuning().prefers_depth
+    if suits_sums and 0 < len(b) <= tuning().most_unrolled:
+        return add_up(a[:, k, None] * b[k] for k in range(len(b)))
+    return jnp.einsum("ik...,kj...->ij...", a, b, precision="highest")
+
+
+def batch_first(x: Array) -> Array:
+    """From `(rows, columns, T, N)` to `(T, N, rows, columns)`, as `jnp.linalg` wants."""
+    return jnp.moveaxis(x, (0, 1), (-2, -1))
+
+
+def batch_last(x: Array) -> Array:
+    return jnp.moveaxis(x, (-2, -1), (0, 1))
+
+
+def transposed(a: Array) -> Array:
+    return a.swapaxes(0, 1)
+
+
+def identity(rows: int, columns: int, like: Array, offset: int = 0) -> Array:
+    eye = np.eye(rows, columns, offset, like.dtype).reshape(rows, columns, *[1] * (like.ndim - 2))
+    return jnp.broadcast_to(eye, (rows, columns, *like.shape[2:]))
+
+
+def applied(rows: Array, x: Array) -> Array:
+    """Affine rows at the point `x`."""
+    return product(rows[:, :-1], x[:, None])[:, 0] + rows[:, -1]
+
+
+def shifted(rows: Array, constants: Array) -> Array:
+    """Affine rows, each plus a constant. XLA fuses this, where it would run a scatter by itself."""
+    return jnp.concatenate([rows[:, :-1], rows[:, -1:] + constants[:, None]], 1)
+
+
+def times(a: Array, b: Array) -> Array:
+    """`a @ b` on the last two axes, in full precision on any device."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def repeat(step: Callable, state: S, count: int) -> tuple[S, Any]:
+    """`lax.scan` over `range(count)`, unrolled if that is short."""
+    if count > tuning().most_unrolled:
+        return lax.scan(step, state, jnp.arange(count))
+    evaluated = []
+    for i in range(count):
+        state, result = step(state, i)
+        evaluated.append(result)
+    return state, jax.tree.map(lambda *parts: jnp.stack(parts), *evaluated)
+
+
+def cholesky_rows(gram: Array) -> Array:
+    """An upper triangular R with R'R = `gram`. A pivot that is not positive gives a row of 0."""
+    floor = 16 * jnp.finfo(gram.dtype).eps
+
+    def step(rest: Array, j: Array | int) -> tuple[Array, Array]:
+        is_positive = rest[j, j] > floor * jnp.abs(gram[j, j])
+        is_later = (jnp.arange(len(gram)) >= j).reshape(-1, *[1] * (gram.ndim - 2))
+        row = jnp.where(is_positive & is_later, rest[j], 0) * lax.rsqrt(
+            jnp.where(is_positive, rest[j, j], 1)
+        )
+        return rest - product(row[:, None], row[None]), row
+
+    return repeat(step, gram, len(gram))[1]
+
+
+def over_time(step: Callable, first: Array, rows: PyTree, reverse: bool = False) -> Array:
+    """The value before each step of a recursion, and after the last. Time is next to last."""
+    rows = jax.tree.map(lambda x: jnp.moveaxis(x, -2, 0), rows)
+    last, values = lax.scan(lambda x, row: (step(x, row), x), first, rows, reverse=reverse)
+    parts = [last[None], values] if reverse else [values, last[None]]
+    return jnp.moveaxis(jnp.concatenate(parts), 0, -2)
+
+
+def states(transition: Array, start: Array) -> Array:
+    """The path of x[t + 1] = transition[t] @ (x[t], 1), with the start: `(d, T + 1, N)`."""
+    if not tuning().prefers_depth:
+        return over_time(lambda x, rows: applied(rows, x), start, transition)
+
+    def compose(earlier: Array, later: Array) -> Array:
+        return shifted(product(later[:, :-1], earlier), later[:, -1])
+
+    path = applied(lax.associative_scan(compose, transition, axis=2), start[:, None])
+    return jnp.concatenate([start[:, None], path], 1)
+
+
+def given_own_step(system: System) -> tuple[System, Array]:
+    """The same chain in new shocks, which are standard normal given their own step's residuals.
+
+    The prior of shock j is one more residual, the unit row. Givens rotations fold the other
+    residuals into it until they no longer read that shock, and the row that results defines the new
+    shock. No large numbers are subtracted, however precise the data. The residuals that are left
+    read the state alone. The second result is the log Jacobian, which the evidence must add.
+    """
+    columns = np.arange(system.transition.shape[1]).reshape(-1, 1, 1)
+
+    def eliminate(rows: tuple[Array, Array], j: Array | int) -> tuple[tuple, Array]:
+        transition, residuals = rows
+        unit = jnp.broadcast_to(columns == j, residuals.shape[1:]).astype(residuals.dtype)
+
+        def rotate(pivot: Array, i: Array | int) -> tuple[Array, Array]:
+            row = residuals[i]
+            inverse = lax.rsqrt(pivot[j] ** 2 + row[j] ** 2)
+            cosine, sine = pivot[j] * inverse, row[j] * inverse
+            rest = jnp.where(columns == j, 0, cosine * row - sine * pivot)
+            return cosine * pivot + sine * row, rest
+
+        pivot, residuals = repeat(rotate, unit, len(residuals))
+        loadings = transition[:, j, None] / pivot[j]
+        transition = jnp.where(columns == j, loadings, transition - loadings * pivot)
+        return (transition, residuals), jnp.log(pivot[j])
+
+    (transition, residuals), log_pivots = repeat(eliminate, system[:2], system.shocks)
+    return System(transition, residuals, system.start), -log_pivots.sum()

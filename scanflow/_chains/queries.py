@@ -1,0 +1,177 @@
+"""Filtering, smoothing and pointwise likelihoods, written once for every kind of `Filter`.
+
+Let w[t] be the point of step t: the state before it, and the values of the chain's sites in it.
+Let y[t] be the p coordinates that the step observes. A *belief* is a distribution of w[t] for one
+member, in whatever form a filter chooses. The forward recursion is
+
+    belief[t] = predict(state[t])               p(w[t] | y[:t])
+    update with each coordinate of y[t]         p(w[t] | y[:t + 1])
+    state[t + 1] = advance(updated belief)
+
+and `smooth` gives p(w[t] | y[:t], y[t + 1:]). Each query starts from one of those two beliefs, and
+updates it with some of y[t]. See Särkkä and Svensson, Bayesian Filtering and Smoothing (2023),
+chapters 6 and 12.
+
+Results have the shape `(T, N, coordinates)`, for T steps in the order in which they run and N
+members.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from scanflow._types import Array, Key
+
+T = TypeVar("T")
+# Pytrees of arrays, whose meaning is the filter's own.
+State: TypeAlias = Any
+Belief: TypeAlias = Any
+Step: TypeAlias = Any
+Observation: TypeAlias = Any
+
+
+class Filter(ABC):
+    """A chain at given parameters. Unless it says otherwise, a method is for one member and step.
+
+    Attributes:
+        steps: What each step needs, with the leading axes `(T, N)`.
+        observations: What each observed coordinate needs, with the leading axes `(T, N, p)`. A dead
+            one must change no belief, and have a log density of 0.
+        last_state: The state after the last step, of shape `(d, N)`, if later sites read it.
+    """
+
+    steps: Step
+    observations: Observation
+    last_state: Array | None = None
+
+    @abstractmethod
+    def init(self) -> State:
+        """The distribution of the first state, with a leading axis for the members."""
+
+    @abstractmethod
+    def predict(self, state: State, step: Step) -> Belief:
+        """The belief before the step's observations."""
+
+    @abstractmethod
+    def update(self, belief: Belief, observation: Observation) -> tuple[Belief, Array]:
+        """The belief given one more observed coordinate, and that coordinate's log density."""
+
+    @abstractmethod
+    def advance(self, belief: Belief, step: Step) -> State:
+        """The distribution of the state after the step."""
+
+    @abstractmethod
+    def smooth(self, beliefs: Belief) -> Belief:
+        """The beliefs of all steps and members, each given the observations of later steps too."""
+
+    @abstractmethod
+    def moments(self, belief: Belief, step: Step) -> tuple[Array, Array]:
+        """The mean and the variance of each of the m values of the chain's sites."""
+
+    @abstractmethod
+    def draw(self, belief: Belief, key: Key) -> Array:
+        """A point from a belief."""
+
+    @abstractmethod
+    def simulate(self, point: Array, observation: Observation, key: Key) -> Array:
+        """A new draw of one observed coordinate, given the step's point."""
+
+    @abstractmethod
+    def sample(self, key: Key | None) -> Array:
+        """A draw of all the sites' values, `(T, N, m)`, given all data. Without a key, the mode."""
+
+
+def at_every_step(fn: Callable[..., T], *tables: object) -> T:
+    """`fn` for each step and member, which are the two leading axes of the tables."""
+    return jax.vmap(jax.vmap(fn))(*tables)
+
+
+def predictions(filter: Filter) -> Belief:
+    """The belief of each step, given the steps before it."""
+
+    def one_step(state: State, row: tuple[Step, Observation]) -> tuple[State, Belief]:
+        belief = filter.predict(state, row[0])
+        return filter.advance(lax.scan(filter.update, belief, row[1])[0], row[0]), belief
+
+    each_member = jax.vmap(partial(lax.scan, one_step), (0, 1), (0, 1))
+    return each_member(filter.init(), (filter.steps, filter.observations))[1]
+
+
+def moments(filter: Filter, is_smoothed: bool) -> tuple[Array, Array]:
+    """The mean and variance of the sites, given the data up to their own step, or given all."""
+
+    def of_step(belief: Belief, step: Step, observations: Observation) -> tuple[Array, Array]:
+        return filter.moments(lax.scan(filter.update, belief, observations)[0], step)
+
+    beliefs = filter.smooth(predictions(filter)) if is_smoothed else predictions(filter)
+    return at_every_step(of_step, beliefs, filter.steps, filter.observations)
+
+
+def given_the_past(filter: Filter, calls: np.ndarray) -> Array:
+    """The log density of each observed coordinate, given all those that the program reaches first.
+
+    `calls`, of shape `(N, p)`, numbers the step's calls of `sample` in the order of the program.
+    """
+
+    def of_step(belief: Belief, observations: Observation, calls: Array) -> Array:
+        order = jnp.argsort(calls)
+        return lax.scan(filter.update, belief, _take(observations, order))[1][jnp.argsort(order)]
+
+    return at_every_step(
+        of_step, predictions(filter), filter.observations, _repeated(filter, calls)
+    )
+
+
+def given_the_others(filter: Filter, entries: np.ndarray) -> Array:
+    """Each observed coordinate's share in the log density of its entry, given all other entries.
+
+    In `entries`, of shape `(N, p)`, the coordinates of one event have the same number.
+    """
+
+    def update_if(belief: Belief, row: tuple[Observation, Array]) -> tuple[Belief, Array]:
+        updated, log_density = filter.update(belief, row[0])
+        return jax.tree.map(partial(jnp.where, row[1]), updated, belief), log_density
+
+    def of_step(belief: Belief, observations: Observation, entries: Array) -> Array:
+        def share(i: Array) -> Array:
+            is_own = entries == entries[i]
+            given_others, _ = lax.scan(update_if, belief, (observations, ~is_own))
+            return lax.scan(update_if, given_others, (observations, is_own))[1][i]
+
+        return jax.vmap(share)(jnp.arange(len(entries)))
+
+    beliefs = filter.smooth(predictions(filter))
+    return at_every_step(of_step, beliefs, filter.observations, _repeated(filter, entries))
+
+
+def one_step_draws(filter: Filter, calls: np.ndarray, key: Key) -> Array:
+    """New observations. Those of one call are drawn jointly, given the real data before it."""
+
+    def of_step(belief: Belief, observations: Observation, calls: Array, key: Key) -> Array:
+        def one(carry: tuple[Belief, Array], row: tuple) -> tuple[tuple[Belief, Array], Array]:
+            (belief, point), (observation, is_new_call, (point_key, key)) = carry, row
+            point = jnp.where(is_new_call, filter.draw(belief, point_key), point)
+            value = filter.simulate(point, observation, key)
+            return (filter.update(belief, observation)[0], point), value
+
+        order, keys = jnp.argsort(calls), jax.random.split(key, (len(calls), 2))
+        rows = _take(observations, order), jnp.diff(calls[order], prepend=-1) > 0, keys
+        return lax.scan(one, (belief, filter.draw(belief, key)), rows)[1][jnp.argsort(order)]
+
+    every = _repeated(filter, calls)
+    keys = jax.random.split(key, every.shape[:2])
+    return at_every_step(of_step, predictions(filter), filter.observations, every, keys)
+
+
+def _take(observations: Observation, order: Array) -> Observation:
+    return jax.tree.map(lambda x: x[order], observations)
+
+
+def _repeated(filter: Filter, table: np.ndarray) -> Array:
+    return jnp.broadcast_to(table, (len(jax.tree.leaves(filter.observations)[0]), *table.shape))

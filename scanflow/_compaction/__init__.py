@@ -1,0 +1,1 @@
+"""Running only the live entries of a ragged panel."""

@@ -1,0 +1,208 @@
+"""Running consecutive steps: first the carries, stage by stage, then all the rest at once."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from scanflow._ir.graph import Node, Var, ancestry
+from scanflow._ir.trees import is_float, with_rows_alike
+from scanflow._loop.loop import Leaf, Loop, LoopArgs
+from scanflow._loop.plan import Plan
+from scanflow._predication.evaluate import Evaluation, Saved, is_lookup
+from scanflow._predication.guards import group_of
+from scanflow._tuning import tuning
+from scanflow._types import Array
+
+Values = dict[Var, Array]
+# The stacked values that some targets can start from, and the `Saved` ones that they can reuse.
+_Rows = tuple[Values, Values]
+_Exported = dict[tuple[Var, float], Array]  # `Saved` values, by variable and depth
+
+
+def _in_short_inner_products(nodes: Iterable[Node]) -> set[Var]:
+    products = (n for n in nodes if n.name == "dot_general" and not n.outputs[0].shape)
+    small = tuning().small_array
+    return {v for n in products for v in n.inputs if len(v.shape) == 1 and v.size <= small}
+
+
+class Block:
+    """The steps from `start` up to `stop`, of which `outputs` are wanted."""
+
+    def __init__(
+        self, loop: Loop, args: LoopArgs, start: int, stop: int, outputs: list[Var]
+    ) -> None:
+        self._loop, self._length, self._outputs = loop, stop - start, outputs
+        self._fixed = loop.fixed_values(args)
+        is_whole = self._length == loop.length
+        self._stacked: dict[Var, Any] = {
+            var: values if is_whole else values[start:stop] for var, values in args.series.items()
+        }
+        self._saved: dict[Var, Saved] = {}
+
+    def run(self, plan: Plan, carry: Values) -> tuple[Values, list[Array]]:
+        """The leaves after these steps, and the stacked outputs."""
+        if plan.sequential_because:
+            return self._run_in_order(carry)
+        carry = dict(carry)
+        for position, (leaves, closed_form) in enumerate(plan.stages):
+            if closed_form is None:
+                later = [x.new for stage in plan.stages[position + 1 :] for x in stage.leaves]
+                carry |= self._recur(leaves, carry, self._outputs + later)
+            else:
+                (leaf,) = leaves
+                self._stacked[leaf.old], carry[leaf.old] = closed_form(self, leaf, carry[leaf.old])
+        return carry, self.series(self._outputs)
+
+    def series(self, targets: list[Var]) -> list[Array]:
+        """`targets` at every step."""
+        missing = [var for var in targets if var not in self._stacked]
+        shared = self._costly(missing) if targets is not self._outputs else []
+
+        def one_step(rows: _Rows) -> tuple[list[Array], _Exported]:
+            evaluation = self._evaluation(rows, missing)
+            return evaluation(missing), self._export(evaluation, shared)
+
+        values, exported = self._map(missing, one_step)
+        self._import(exported)
+        found = self._stacked | dict(zip(missing, values, strict=True))
+        return [found[var] for var in targets]
+
+    def as_function_of(self, leaf: Leaf, use: Callable[[Callable[[Any], Any]], Any]) -> Any:
+        """`use(update)` at every step, where `update` takes the old leaf to the new one."""
+
+        def update(rows: _Rows, old: Array) -> Array:
+            return self._evaluation(rows, [leaf.new], {leaf.old: old})([leaf.new])[0]
+
+        return self._map([leaf.new], lambda rows: use(partial(update, rows)))
+
+    def _map(self, targets: list[Var], one_step: Callable[[_Rows], Any]) -> Any:
+        known, saved = with_rows_alike(self._rows(targets))
+        # XLA multiplies a tall, narrow table by a vector several times faster with time last.
+        narrow = _in_short_inner_products(ancestry(targets, self._stacked)[0])
+        axes = {var: int(var in narrow) for var in known}
+        known = {var: jnp.asarray(x.T if axes[var] else x) for var, x in known.items()}
+        return jax.vmap(one_step, ((axes, 0),), axis_size=self._length)((known, saved))
+
+    def _rows(self, targets: list[Var]) -> _Rows:
+        nodes, sources = ancestry(targets, self._stacked)
+        saved = (var for node in nodes for var in node.outputs if var in self._saved)
+        known = {var: self._stacked[var] for var in sources if var in self._stacked}
+        return known, {var: self._saved[var].value for var in saved}
+
+    def _evaluation(
+        self, rows: _Rows, targets: list[Var], carry: Values | None = None
+    ) -> Evaluation:
+        saved = {var: Saved(x, self._saved[var].depth) for var, x in rows[1].items()}
+        known = self._fixed | rows[0] | (carry or {})
+        return Evaluation(self._loop.graph, known, targets, saved=saved)
+
+    def _costly(self, targets: list[Var]) -> list[Var]:
+        """The costly values behind `targets` that the outputs need too."""
+        needed = set(ancestry(self._outputs, self._stacked)[0])
+        nodes = [n for n in ancestry(targets, self._stacked)[0] if n.is_costly and n in needed]
+        return [var for node in nodes for var in node.outputs if var in self._loop.varying]
+
+    def _export(self, evaluation: Evaluation, shared: list[Var]) -> _Exported:
+        found = ((var, evaluation.saved.get(var)) for var in shared)
+        return {(var, saved.depth): saved.value for var, saved in found if saved is not None}
+
+    def _import(self, exported: _Exported) -> None:
+        for (var, depth), value in exported.items():
+            if self._loop.is_guarded:
+                self._saved[var] = Saved(value, depth)
+            else:
+                self._stacked[var] = value
+
+    def _can_cross(self, var: Var) -> bool:
+        """Whether a value may be computed in one pass and used in another.
+
+        Code behind a guard must be differentiated in one piece, between its gates and its mask.
+        """
+        loop = self._loop
+        if not loop.is_guarded or var not in loop.graph.differentiable or var.node is None:
+            return True
+        if is_lookup(var.node):
+            return all(map(self._can_cross, var.node.index_operands))
+        return group_of(var.node) is not None
+
+    def _hoist(self, leaves: list[Leaf]) -> None:
+        """Compute what the recurrence reads, but does not affect, before the loop."""
+        loop, news = self._loop, [leaf.new for leaf in leaves]
+        recurrent = loop.graph.descendants(leaf.old for leaf in leaves)
+        sizes = (var.size for var in [*news, *loop.series])
+        limit = tuning().hoist_factor * max(tuning().small_array, *sizes)
+        candidates = {
+            var
+            for node in ancestry(news, self._stacked)[0]
+            for var in node.outputs
+            if var not in recurrent and self._can_cross(var) and node.name != "broadcast_in_dim"
+            if var not in loop.varying or var.size <= limit
+        }
+        frontier = [
+            v for v in ancestry(news, candidates | set(self._stacked))[1] if v in candidates
+        ]
+        fixed: dict[Var, Any] = {var: var for var in frontier if var not in loop.varying}
+        self._fixed |= Evaluation.of(loop.graph, self._fixed, fixed)
+        varying = [var for var in frontier if var in loop.varying]
+        self._stacked |= zip(varying, self.series(varying), strict=True)
+
+    def _recur(self, leaves: list[Leaf], carry: Values, needed: list[Var]) -> Values:
+        """Loop over `leaves` alone, and keep from each step what `needed` is computed from."""
+        loop, olds, news = self._loop, [x.old for x in leaves], [x.new for x in leaves]
+        self._hoist(leaves)
+        known = self._stacked.keys() | self._fixed.keys()
+        unguarded, _ = ancestry(news, known, lambda n: n.inputs[1:] if group_of(n) else n.inputs)
+        available = set(olds) | {
+            var
+            for node in unguarded
+            for var in node.outputs
+            if var in loop.varying and (self._can_cross(var) or not is_float(var))
+        }
+        emitted = [var for var in ancestry(needed, available | known)[1] if var in available]
+        shared = self._costly(news) if loop.is_guarded else []
+        if sum(var.node.cost for var in shared if var.node) >= tuning().heavy_recurrence:
+            emitted, shared = emitted + self._guards_beside(news, needed, olds), []
+
+        def body(carry: Values, rows: _Rows) -> Any:
+            evaluation = self._evaluation(rows, news + emitted, carry)
+            carry = dict(zip(olds, evaluation(news), strict=True))
+            return carry, (evaluation(emitted), self._export(evaluation, shared))
+
+        init = {old: carry[old] for old in olds}
+        finals, (values, exported) = self._scan(body, init, self._rows(news + emitted), news)
+        self._stacked |= zip(emitted, values, strict=True)
+        self._import(exported)
+        return finals
+
+    def _guards_beside(self, news: list[Var], needed: list[Var], olds: list[Var]) -> list[Var]:
+        """The guarded values behind `needed` that share costly work with the recurrence."""
+        graph = self._loop.graph
+        sharing = graph.descendants(self._costly(news))
+        unsolved = [
+            x.old for x in self._loop.leaves if x.old not in self._stacked and x.old not in olds
+        ]
+        later = graph.descendants(unsolved)
+        guarded = (node.outputs[0] for node in ancestry(needed, self._stacked)[0] if group_of(node))
+        return [var for var in guarded if var in sharing and var not in later]
+
+    def _run_in_order(self, carry: Values) -> tuple[Values, list[Any]]:
+        def body(carry: Values, row: Values) -> tuple[Values, list]:
+            return self._loop.step(self._fixed | carry | row, self._outputs)
+
+        news = [leaf.new for leaf in self._loop.leaves]
+        return self._scan(body, carry, dict(self._stacked), news + self._outputs)
+
+    def _scan(self, body: Callable, init: Values, rows: Any, targets: Iterable[Var]) -> Any:
+        loop = self._loop
+        shared = [var for var in ancestry(targets, self._stacked)[1] if var not in loop.varying]
+        is_large = any(var.size > tuning().small_array for var in shared)
+        if loop.is_guarded and not loop.program.effects and is_large:
+            # A gate makes a shared matrix look different at each step, so the backward pass would
+            # store a copy per step. Gating it again there is free.
+            policy = jax.checkpoint_policies.dots_saveable
+            body = jax.checkpoint(body, prevent_cse=False, policy=policy)
+        return lax.scan(body, init, rows, self._length)

@@ -1,0 +1,184 @@
+"""Recurrences that need no loop: how to recognise each in a step, and how to solve it.
+
+A solver returns the leaf as each step finds it, stacked, and the leaf after the last step.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from scanflow._ir import concrete
+from scanflow._ir.concrete import is_relabelling
+from scanflow._ir.graph import Node, Var, ancestry
+from scanflow._ir.traits import Trait
+from scanflow._ir.trees import extend_to, is_float, is_key, take, where, zeros_of
+from scanflow._log import Refusal
+from scanflow._loop.loop import Leaf, Loop
+from scanflow._tuning import tuning
+from scanflow._types import Array
+
+
+class AllSteps(Protocol):
+    """All steps at once, as far as the leaves solved so far allow."""
+
+    def series(self, targets: list[Var]) -> list[Array]: ...
+
+    def as_function_of(self, leaf: Leaf, use: Callable[[Callable[[Any], Any]], Any]) -> Any: ...
+
+
+ClosedForm = Callable[[AllSteps, Leaf, Any], tuple[Any, Any]]
+
+
+def find_closed_form(loop: Loop, leaf: Leaf) -> ClosedForm:
+    """How to solve `leaf` without a loop, once the other leaves that it reads are known.
+
+    Raises:
+        Refusal: If it is a true recurrence.
+    """
+    dependent = loop.graph.descendants([leaf.old])
+    if leaf.new not in dependent:
+        return _solve_shift
+    path = [node for node in ancestry([leaf.new])[0] if node.outputs[0] in dependent]
+    if is_key(leaf.old):
+        raise Refusal("it is a random key")
+    return (
+        _as_hold(loop, leaf, dependent)
+        or _as_register(loop, leaf, path)
+        or _as_affine(loop, leaf, path, dependent)
+    )
+
+
+def _delayed(init: Array, updates: Array) -> tuple[Array, Array]:
+    return jnp.concatenate([init[None], updates[:-1]]), updates[-1]
+
+
+def _solve_shift(steps: AllSteps, leaf: Leaf, init: Array) -> tuple[Array, Array]:
+    return _delayed(init, steps.series([leaf.new])[0])
+
+
+def _plain(var: Var) -> Var:
+    return _plain(var.node.inputs[0]) if var.node and is_relabelling(var.node) else var
+
+
+def _as_hold(loop: Loop, leaf: Leaf, dependent: set[Var]) -> ClosedForm | None:
+    """`where(write, value, old)`: the leaf is the last value written."""
+    node = _plain(leaf.new).node
+    if node is None or node.name != "select_n" or node.inputs[0].dtype != bool:
+        return None
+    chooser, *cases = node.inputs
+    keeps = [_plain(case) is leaf.old for case in cases]
+    value = cases[keeps[0]]
+    if sum(keeps) != 1 or chooser in dependent or value in dependent:
+        return None
+
+    def solve(steps: AllSteps, leaf: Leaf, init: Array) -> tuple[Array, Array]:
+        chosen, values = steps.series([chooser, value])
+        writes = jnp.broadcast_to(extend_to(chosen == keeps[0], values.ndim), values.shape)
+        time = extend_to(jnp.arange(len(values)), values.ndim)
+        if value not in loop.varying:
+            written = time >= where(writes, time, len(values)).min(0)
+            return _delayed(init, where(written, values, init))
+        times = where(writes, time, -1)
+        last = times.max(0, keepdims=True) if leaf.freezes else lax.cummax(times)
+        held = where(last < 0, init, jnp.take_along_axis(values, last, 0, mode="clip"))
+        return _delayed(init, where(writes, values, held))
+
+    return solve
+
+
+def _as_register(loop: Loop, leaf: Leaf, path: list[Node]) -> ClosedForm | None:
+    """Only moves of data, which push every old element out within a few steps."""
+    source = _copied_from(loop, leaf, path)
+    if source is None:
+        return None
+    # For each element, the elements that held its value 0, 1, ... steps earlier.
+    chains = [np.arange(source.size)]
+    while (chains[-1] >= 0).any():
+        if len(chains) > tuning().longest_register:
+            raise Refusal(f"it keeps a value for more than {tuning().longest_register} steps")
+        chains.append(np.where(chains[-1] >= 0, source[chains[-1]], -1))
+    return partial(_solve_register, np.stack(chains[:-1]))
+
+
+def _copied_from(loop: Loop, leaf: Leaf, path: list[Node]) -> Any:
+    """The flat index in the old leaf of each element of the new one; -1 for a fresh element."""
+    ids = {leaf.old: np.arange(leaf.old.size)}
+    for node in path:
+        if not node.has(Trait.MOVES) and not is_relabelling(node):
+            return None
+        indices: dict = {
+            var: concrete.constant_value(loop.graph, var) for var in node.index_operands
+        }
+        if any(index is None for index in indices.values()):
+            return None
+        data = {var: ids.get(var, np.full(var.size, -1)) for var in node.inputs}
+        ids.update(zip(node.outputs, concrete.move(node, indices, data), strict=True))
+    return np.ravel(ids[leaf.new])
+
+
+def _solve_register(
+    chains: np.ndarray, steps: AllSteps, leaf: Leaf, init: Array
+) -> tuple[Array, Array]:
+    fresh = steps.as_function_of(leaf, lambda update: update(zeros_of(init)))
+    length = len(fresh)
+    fresh = fresh.reshape(length, -1)
+    ages = (chains >= 0).sum(0)
+    order = np.argsort(ages, kind="stable")
+    columns = []
+    for age in np.unique(ages):
+        chain = chains[:age, ages == age]
+        history = jnp.concatenate([init.ravel()[chain], take(fresh, chain[-1], axis=1)])
+        columns.append(history[: length + 1])
+    states = take(jnp.concatenate(columns, 1), np.argsort(order), axis=1)
+    states = states.reshape(length + 1, *init.shape)
+    return states[:-1], states[-1]
+
+
+def _as_affine(loop: Loop, leaf: Leaf, path: list[Node], dependent: set[Var]) -> ClosedForm:
+    """`a * old + b`, element by element."""
+    is_sum = True
+    for node in path:
+        reads = [var in dependent for var in node.inputs]
+        if node.outputs[0].shape != leaf.old.shape:
+            raise Refusal(f"`{node.name}`{node.place} combines or reshapes its elements")
+        if node.name == "select_n" and not reads[0]:
+            is_sum &= all(reads[1:])
+        elif node.name in ("add", "sub"):
+            is_sum &= reads == [True, False] or (node.name == "add" and reads == [False, True])
+        elif node.name == "neg" or (node.name == "mul" and sum(reads) == 1):
+            is_sum = False
+        elif node.name == "div" and not reads[1]:
+            is_sum = False
+        elif not is_relabelling(node):
+            culprit = "an exit or a branch" if node.has(Trait.PASSES_ON) else f"`{node.name}`"
+            raise Refusal(f"it passes through {culprit}{node.place}, which is not affine in it")
+    # On a CPU a loop is as fast as a prefix sum, and rounds as the Python program does.
+    others = [*loop.wanted, *(other.new for other in loop.leaves if other is not leaf)]
+    only_total_is_used = dependent.isdisjoint(others)
+    if is_sum and (not is_float(leaf.old) or only_total_is_used or tuning().prefers_depth):
+        return _solve_sum
+    if is_float(leaf.old) and tuning().prefers_depth:
+        return _solve_affine
+    raise Refusal("it is affine, but on this device or in integers a loop is as fast")
+
+
+def _solve_sum(steps: AllSteps, leaf: Leaf, init: Array) -> tuple[Array, Array]:
+    terms = steps.as_function_of(leaf, lambda update: update(zeros_of(init)))
+    totals, _ = _delayed(init, init + lax.cumsum(terms))
+    return totals, init + terms.sum(0, dtype=init.dtype)
+
+
+def _solve_affine(steps: AllSteps, leaf: Leaf, init: Array) -> tuple[Array, Array]:
+    at_zero = (zeros_of(init),), (jnp.ones_like(init),)
+    offsets, slopes = steps.as_function_of(leaf, lambda update: jax.jvp(update, *at_zero))
+
+    def compose(first: Any, second: Any) -> Any:
+        return second[0] * first[0], second[0] * first[1] + second[1]
+
+    offsets = offsets.at[0].add(slopes[0] * init)
+    return _delayed(init, lax.associative_scan(compose, (slopes, offsets))[1])

@@ -1,1 +1,0 @@
-"""Rewrites that take a `Loop` and give a `Loop`."""

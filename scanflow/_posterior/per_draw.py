@@ -1,0 +1,243 @@
+"""What `Posterior` computes for one draw. Each function gives arrays with their live masks."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from numpyro import handlers
+
+from scanflow._chains.terms import DRAW, LOG_DENSITY, PROBABILITY
+from scanflow._compat.numpyro_internals import Message
+from scanflow._goal import Goal, QueryKind
+from scanflow._ir.trees import extend_to, is_float
+from scanflow._posterior.keeping import Keep, Kept
+from scanflow._primitives.decoding import DATA, Hidden, ask
+from scanflow._sites.distribution import entries_of
+from scanflow._sites.layers import reads_nan, require_sampler
+from scanflow._sites.masked import masked_entries
+from scanflow._sites.publish import live, record_of
+from scanflow._sites.record import full_shape, is_factor
+from scanflow._states import given_one_draw
+from scanflow._trace import nans
+from scanflow._trace.flags import Flags
+from scanflow._trace.frame import stating
+from scanflow._trace.model_info import Model
+from scanflow._types import Array, Key, Mask
+
+Trace = dict[str, Message]
+Draw = dict[str, Array]
+# A draw holds each latent under its own name, so no run here uses whitened or packed coordinates.
+MARGINALISED, AS_WRITTEN = Goal(acceleration="marginalize"), Goal(acceleration="none")
+
+
+class Entries(NamedTuple):
+    value: Any  # a deterministic site may hold any pytree
+    live: Array  # lines up with the leading axes of the value; a probability, if states decide it
+
+
+class DrawResult(NamedTuple):
+    sites: dict[str, Entries]
+    faults: Flags
+
+
+class Fit(NamedTuple):
+    """A model with the arguments that it was fitted to, and the latents that its draws leave out."""
+
+    model: Callable
+    args: tuple
+    kwargs: dict
+    hidden: Hidden
+
+    def given(self, draw: Draw, key: Key) -> Model:
+        seeded = partial(_seeded_if_needed, self.model, key)
+        return given_one_draw(seeded, draw, self.args, self.kwargs)
+
+    def as_written(self, key: Key, draw: Draw) -> tuple[Trace, Flags]:
+        """A run of the model as written, in which `draw` holds every latent."""
+        with stating(AS_WRITTEN) as run, handlers.trace() as trace:
+            self.given(draw, key)()
+        return _sites_of(trace), Flags.of(run)
+
+    def trace(self, key: Key, draw: Draw) -> tuple[Trace, Flags]:
+        """Such a run, with the hidden sites drawn from their posterior."""
+        states_key, key = jax.random.split(key)
+        if self.hidden.choices or self.hidden.info.has_marginalised_sites:
+            results, _ = ask(self.given(draw, key), self.hidden, "draw", states_key, MARGINALISED)
+            draw = draw | self.hidden.paths(results)
+        trace, faults = self.as_written(key, draw)
+        for name, density in densities(trace).items():
+            _add_nan_densities(faults, name, jnp.isnan(density) & live(trace[name]))
+        return trace, faults
+
+
+def densities(trace: Trace) -> dict[str, Array]:
+    """Those of the sample sites that have one, with NaN wherever a parameter is."""
+    found = {}
+    for name, site in trace.items():
+        with suppress(NotImplementedError):
+            if site["type"] == "sample":
+                fn, value = site["fn"], site["value"]
+                found[name] = nans.with_hidden_nans(
+                    fn.log_prob(value), entries_of(fn), value, fn.support.is_discrete
+                )
+    return found
+
+
+def _add_nan_densities(faults: Flags, name: str, entries: Mask) -> None:
+    faults.add(
+        f"site '{name}' has a NaN density at {{entry}}, so a gap, a NaN covariate or an invalid "
+        f"draw reaches it. {nans.REMEDY}",
+        entries,
+    )
+
+
+def _seeded_if_needed(model: Callable, key: Key, /, *args: object, **kwargs: object) -> None:
+    """A key for `prng_key`. Every sample site has a value, or is hidden."""
+    with handlers.seed(rng_seed=key, hide_types=["sample"]):
+        model(*args, **kwargs)
+
+
+def _sites_of(trace: Trace) -> Trace:
+    return {
+        name: site for name, site in trace.items() if site["type"] in ("sample", "deterministic")
+    }
+
+
+def _is_data(site: Message) -> bool:
+    return site["type"] == "sample" and site["is_observed"] and not is_factor(site)
+
+
+def _value(site: Message) -> Array:
+    if site["type"] == "sample":
+        return jnp.broadcast_to(site["value"], full_shape(site))
+    return jax.tree.map(jnp.asarray, site["value"])
+
+
+def values_of(trace: Trace) -> Draw:
+    """The values of the latents."""
+    return {n: x["value"] for n, x in trace.items() if x.get("is_observed") is False}
+
+
+def _masked(site: Message) -> Mask | None:
+    is_sample = site["type"] == "sample"
+    return masked_entries(site["fn"], not site["is_observed"]) if is_sample else None
+
+
+def entries(site: Message) -> Entries:
+    value, masked = _value(site), _masked(site)
+    if masked is None:
+        return Entries(value, live(site))
+    return Entries(
+        value, jnp.broadcast_to(extend_to(live(site), value.ndim) & ~masked, value.shape)
+    )
+
+
+def coordinates(site: Message) -> Kept:
+    """A sample site's value, and what each of its coordinates was in this run."""
+    value, masked, details = _value(site), _masked(site), record_of(site)
+    if details.live is None and masked is None and not (site["is_observed"] and is_float(value)):
+        return Kept(value, None)
+    reached = jnp.broadcast_to(extend_to(live(site), value.ndim), value.shape)
+    where, gaps = reached & ~jnp.isnan(value), None
+    if details.gaps is not None:
+        gaps = extend_to(details.gaps, value.ndim) | (reached & ~where)
+    if masked is None:
+        return Kept(value, where, gaps)
+    return Kept(value, where & ~masked, gaps, reached & masked)
+
+
+def sample(fit: Fit, key: Key, draw: Draw) -> DrawResult:
+    trace, faults = fit.trace(key, draw)
+    return DrawResult({n: entries(x) for n, x in trace.items() if not x.get("is_observed")}, faults)
+
+
+def observed(fit: Fit, key: Key, draw: Draw) -> DrawResult:
+    """The data as they were given, at dead entries too."""
+    trace, faults = fit.trace(key, draw)
+    data = {name: _value(site) for name, site in trace.items() if _is_data(site)}
+    return DrawResult({name: Entries(x, jnp.array(True)) for name, x in data.items()}, faults)
+
+
+def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]:
+    def param(site: Message) -> Array | None:
+        return draw.get(site["name"]) if site["type"] == "param" else None
+
+    with (
+        stating(AS_WRITTEN._replace(marks_decisions=keep.is_forecast)) as run,
+        handlers.seed(rng_seed=key),
+        handlers.substitute(substitute_fn=param),
+        keep,
+        handlers.trace() as trace,
+    ):
+        model()
+    return _sites_of(trace), Flags.of(run)
+
+
+def replicate(fit: Fit, key: Key, draw: Draw) -> DrawResult:
+    fit_key, key = jax.random.split(key)
+    fitted, faults = fit.trace(fit_key, draw)
+    kept = {name: coordinates(fitted[name]) for name in values_of(fitted)}
+    model = partial(fit.model, *fit.args, **fit.kwargs)
+    trace, flags = rerun(model, Keep(kept, is_forecast=False), key, draw)
+    sites = {}
+    for name, site in trace.items():
+        if site["type"] == "sample" and not is_factor(site):
+            value, is_scored = entries(site)
+            is_scored, old = extend_to(is_scored, value.ndim), kept.get(name)
+            if site["is_observed"]:
+                # The gaps are drawn and fed forward, but have no data to be compared with.
+                gaps = coordinates(fitted[name]).gaps
+                is_scored &= True if gaps is None else ~gaps
+                sites[name] = Entries(value, is_scored)
+            elif old is not None:
+                is_scored &= False if old.where is None else ~old.where
+            is_nan = is_nan_draw(site)
+            add_nan_draws(faults, name, is_scored.any(range(is_nan.ndim, value.ndim)) & is_nan)
+    faults.update(flags)
+    return DrawResult(sites, faults)
+
+
+def is_nan_draw(site: Message) -> Mask:
+    value, fn = _value(site), site["fn"]
+    is_nan = jnp.isnan(value).any(range(value.ndim - fn.event_dim, value.ndim))
+    if fn.support.is_discrete:  # an integer drawn from a NaN is at most out of place
+        is_nan |= ~jnp.isfinite(fn.log_prob(site["value"])) | reads_nan(fn)
+    return is_nan
+
+
+def add_nan_draws(faults: Flags, name: str, entries: Mask) -> None:
+    faults.add(
+        f"site '{name}': a new draw is NaN, at {{entry}}, so the step has read padding or a gap. "
+        "Carry the value that numpyro.sample or sf.observe returns in place of the data, impute a "
+        "gap that later steps read, and give every covariate a value wherever the run can reach.",
+        entries,
+    )
+
+
+def pointwise(fit: Fit, query: QueryKind, key: Key, draw: Draw) -> DrawResult:
+    """Each observed entry's log density or a draw of it, given the past or the other entries."""
+    sites, is_draw = {}, query == "one_step"
+
+    def check(site: Message) -> None:
+        if is_draw and _is_data(site):
+            require_sampler(site["name"], site["fn"])
+
+    model = handlers.substitute(fit.given(draw, key), substitute_fn=check)
+    found, faults = ask(model, fit.hidden, query, key, MARGINALISED)
+    scored = fit.hidden.info.of_kind(*["observed"] if is_draw else ["observed", "factor"])
+    for name, results in found.items():
+        if name not in scored:
+            continue
+        shape = scored[name].shape or ()
+        reached = results[PROBABILITY].reshape(scored[name].batch_shape)
+        if is_draw:
+            is_there = ~jnp.isnan(results[DATA]).reshape(shape)
+            reached = extend_to(reached, len(shape)) * is_there
+            sites[name] = Entries(results[DRAW].reshape(shape), reached)
+        else:
+            sites[name] = Entries(results[LOG_DENSITY].reshape(reached.shape), reached)
+        _add_nan_densities(faults, name, jnp.isnan(sites[name].value) & ~(reached <= 0))
+    return DrawResult(sites, faults)

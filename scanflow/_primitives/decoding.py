@@ -1,0 +1,160 @@
+"""Putting a query to all the chains of a model.
+
+A model with discrete latents to sum out runs as the one step of a loop, so that this loop sums out
+the discrete sites outside the user's loops too. Each such site gets a dummy log-weight of zero for
+every entry and value. The gradient of the model's log density with respect to those holds the
+marginal probabilities, the best path or a drawn one, according to the semiring of the sum.
+
+Source: Eisner, Inside-outside and forward-backward algorithms are just backprop (2016).
+"""
+
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+
+from scanflow._chains.discrete.forward import IMPOSSIBLE
+from scanflow._chains.terms import DRAW, PROBABILITY, VALUE, observation_results
+from scanflow._compat import numpyro_internals
+from scanflow._compat.callers import DecodingRequest
+from scanflow._compat.numpyro_internals import Message
+from scanflow._goal import ABOUT_OBSERVATIONS, Goal, Query, QueryKind
+from scanflow._ir.compiled import compiled
+from scanflow._ir.flat import flatten
+from scanflow._primitives import loop
+from scanflow._primitives.step import Body
+from scanflow._sites.layers import Total
+from scanflow._sites.publish import live, record_of
+from scanflow._sites.record import UNMASKED, full_shape
+from scanflow._trace.density import log_joint
+from scanflow._trace.flags import Flags
+from scanflow._trace.frame import Context, stating
+from scanflow._trace.model_info import Model, ModelInfo
+from scanflow._trace.proxies import DECODED
+from scanflow._types import Array, Key
+
+Results = dict[str, Mapping[str, Array]]  # by site, and by the name of the result
+DATA = "data"  # the result that holds an observed site's value, beside a one-step draw
+
+
+class Hidden(NamedTuple):
+    """The sites of a model, and the values of those of its discrete latents that are summed out."""
+
+    info: ModelInfo
+    choices: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, info: ModelInfo, given: Container[str] = ()) -> "Hidden":
+        """All latents that have no value in the model, and will not be `given` one."""
+        latents = {name: site for name, site in info.latents.items() if name not in given}
+        if missing := [name for name, site in latents.items() if site.choices is None]:
+            raise ValueError(
+                "decoding needs a value for every latent that is neither summed nor integrated "
+                f"out, but there is none for {', '.join(map(repr, missing))}. Pass one draw from "
+                "`get_samples()`."
+            )
+        return cls(info, {n: x.choices for n, x in latents.items() if x.choices is not None})
+
+    def paths(self, results: Results) -> dict[str, Array]:
+        """The value of each hidden site, from the results of a "mode" or a "draw" query."""
+        paths = {name: own[VALUE] for name, own in results.items() if VALUE in own}
+        for name, values in self.choices.items():
+            paths[name] = jnp.asarray(values)[results[name][PROBABILITY].argmax(-1)]
+        return paths
+
+
+def ask(
+    model: Model,
+    hidden: Hidden,
+    kind: QueryKind,
+    key: Key | None = None,
+    goal: Goal = Goal(),  # noqa: B008
+) -> tuple[Results, Flags]:
+    """The results for each site that the query is about, with the site's batch axes first."""
+
+    def run(weights: dict[str, Array]) -> tuple[Array, tuple[Results, Flags]]:
+        query = Query(kind, key, weights, hidden.info.plate_rank)
+        with stating(goal._replace(query=query)) as stated, handlers.trace() as trace:
+            _as_one_step(model) if weights else model()
+        results: Results = {}
+        for name, site in trace.items():
+            if site["type"] in ("sample", "deterministic") and (own := _results_of(site, query)):
+                results[name] = {k: x[0] if weights else x for k, x in own.items()}
+        return log_joint(trace), (results, Flags.of(stated))
+
+    def answer() -> tuple[Results, Flags]:
+        weights = {
+            name: jnp.zeros((1, *hidden.info.sites[name].batch_shape, len(values)))
+            for name, values in hidden.choices.items()
+        }
+        if kind not in ("smooth", "mode", "draw") or not weights:
+            return run(weights)[1]
+        (total, (results, flags)), gradient = jax.value_and_grad(run, has_aux=True)(weights)
+        if kind == "smooth":  # data that no path explains have no posterior
+            gradient = {n: jnp.where(jnp.isfinite(total), x, jnp.nan) for n, x in gradient.items()}
+        return results | {name: {PROBABILITY: x[0]} for name, x in gradient.items()}, flags
+
+    return compiled(answer)
+
+
+def _results_of(site: Message, query: Query) -> Mapping[str, Array]:
+    record, value = record_of(site), site["value"]
+    results = {name: x for name, x in record.results.items() if name != UNMASKED}
+    if record.spec.method == "marginalize":
+        return {name: x.reshape(value.shape) for name, x in results.items()}
+    if not results and query.kind in ABOUT_OBSERVATIONS and site.get("is_observed"):
+        # No chain enters this site.
+        fn, mask = site["fn"], live(site)
+        log_prob = jnp.broadcast_to(fn.log_prob(value), mask.shape)
+        results = observation_results(query, site["name"], fn, mask, log_prob)
+    if DRAW in results:
+        results[DATA] = jnp.broadcast_to(value, full_shape(site))
+    return results
+
+
+def _as_one_step(model: Model) -> None:
+    def step(*_: None) -> tuple[None, None]:
+        model()
+        return None, None
+
+    nothing = flatten(None, "nothing")
+    loop.run(Context("the model", "map", 1), Body(step, nothing, nothing), loop.Options())
+
+
+def run_decoded(context: Context, body: Body, options: loop.Options) -> loop.Ended:
+    """Run a loop. Under `infer_discrete` the model is decoded once, and loops take their paths.
+
+    NumPyro then decodes the sites after the loops given those paths, which is the same posterior.
+    """
+    enum, request = context.mode.enum, context.mode.callers.request
+    if request is None or enum is None:
+        return loop.run(context, body, options)
+    if enum not in DECODED:
+        with context.outermost.outside(), numpyro_internals.fresh_funsor_axes():
+            DECODED[enum] = _decode(request)
+    ended = loop.run(context, body, options)
+    if context.mode.summing_trace is not None:
+        with context.outermost.outside():
+            _pin(context.mode.summing_trace.trace, DECODED[enum])
+    return ended
+
+
+def _decode(request: DecodingRequest) -> dict[str, Array]:
+    """The path of every hidden site; or of none, if no loop has a site to sum out."""
+    info = ModelInfo(request.model)
+    if not any(x.axes and x.infer.get("enumerate") == "parallel" for x in info.latents.values()):
+        return {}
+    hidden, kind = Hidden.of(info), "mode" if request.wants_mode else "draw"
+    return hidden.paths(ask(request.model, hidden, kind, request.key)[0])  # type: ignore[arg-type]
+
+
+def _pin(trace: Mapping[str, Message], paths: Mapping[str, Array]) -> None:
+    """Hold the sites before a loop at their decoded values: they decide what is dead in it."""
+    for name, site in trace.items():
+        if name in paths and site["infer"].get("enumerate"):
+            pinned = jnp.where(site["value"] == paths[name], 0.0, IMPOSSIBLE)
+            shape = jnp.broadcast_shapes(pinned.shape, site["fn"].batch_shape)
+            site["fn"] = Total(jnp.broadcast_to(pinned, shape), ())

@@ -1,0 +1,137 @@
+"""What a loop returns in place of an array that depends on a summed-out state."""
+
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+
+from scanflow._compat.numpyro_internals import Message
+from scanflow._types import Array, PyTree
+
+REMEDY = (
+    "Move what reads it into the step, or use a part of the final carry that the states feed; to "
+    "see the states, use sf.Posterior, sf.viterbi or sf.smooth."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Placeholder:
+    """It has a type, and passes through operators, methods and `deterministic`.
+
+    A function that needs an array gets ones. Nothing can follow those, so `note_placeholder_use` then closes the
+    model to further sites: only its return value, which inference discards, can be wrong.
+    """
+
+    what: str
+    sites: str
+    like: jax.ShapeDtypeStruct
+    note_placeholder_use: Callable[["Placeholder"], None]
+    __array_priority__ = 1000
+
+    def refuse(self, reader: str = "a later site") -> NoReturn:
+        raise ValueError(
+            f"{self.what} depends on {self.sites}, which is being summed out or integrated out, "
+            f"so it has no value that {reader} could use. {REMEDY}"
+        )
+
+    def __bool__(self) -> NoReturn:
+        self.refuse("Python")
+
+    __index__ = __float__ = __bool__
+
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
+        self.note_placeholder_use(self)
+        return np.ones(self.like.shape, self.like.dtype)
+
+    def __jax_array__(self) -> Array:
+        return jnp.asarray(self.__array__())
+
+    def __len__(self) -> int:
+        return len(self.like)
+
+    def __iter__(self) -> Iterator[object]:
+        return iter([self.through(operator.getitem, 0)] * len(self))
+
+    def through(self, fn: Callable[..., PyTree], *args: object, **kwargs: object) -> PyTree:
+        def on_zeros() -> PyTree:
+            filled, options = jax.tree.map(
+                _as_zeros, ((self, *args), kwargs), is_leaf=_is_placeholder
+            )
+            return fn(*filled, **options)
+
+        return jax.tree.map(lambda like: replace(self, like=like), jax.eval_shape(on_zeros))
+
+    def __getattr__(self, name: str) -> object:
+        if name in ("shape", "ndim", "dtype", "size"):
+            return getattr(self.like, name)
+        if name in ("T", "mT"):
+            return self.through(operator.attrgetter(name))
+        if name == "at":
+            return self.__jax_array__().at
+        if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: self.through(
+            lambda x, *rest, **options: getattr(x, name)(*rest, **options), *args, **kwargs
+        )
+
+
+def _forward(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    return lambda self, *args: self.through(fn, *args)
+
+
+def _reflected(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    return _forward(lambda right, left: fn(left, right))
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor".split()
+for _name in _BINARY:
+    setattr(Placeholder, f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")))
+for _name in [*_BINARY, *"eq ne lt le gt ge neg abs invert getitem".split()]:
+    setattr(Placeholder, f"__{_name}__", _forward(getattr(operator, f"__{_name}__")))
+
+
+@dataclass(frozen=True, eq=False)
+class _Identity:
+    """JAX compares what a pytree holds besides its leaves, and a `Placeholder` cannot say."""
+
+    value: Placeholder
+
+
+jax.tree_util.register_pytree_node(Placeholder, lambda x: ((), _Identity(x)), lambda x, _: x.value)
+
+
+def _is_placeholder(node: object) -> bool:
+    return isinstance(node, Placeholder)
+
+
+def _as_zeros(node: object) -> object:
+    return jnp.zeros(node.like.shape, node.like.dtype) if isinstance(node, Placeholder) else node
+
+
+def is_valueless(tree: PyTree) -> bool:
+    return any(map(_is_placeholder, jax.tree.leaves(tree, is_leaf=_is_placeholder)))
+
+
+class ValuedSites(OrderedDict):
+    """The sites of a trace that inference keeps for itself, less those that may have no value."""
+
+    used_placeholder: Placeholder | None = None
+
+    def __setitem__(self, name: str, site: Message) -> None:
+        if self.used_placeholder is not None and site["type"] == "sample" and name not in self:
+            self.used_placeholder.refuse(f"the later site '{name}'")
+        is_suspect = self.used_placeholder is not None and site["type"] == "deterministic"
+        if not is_suspect and not is_valueless(site["value"]):
+            super().__setitem__(name, site)
+
+    @classmethod
+    def watching(cls, trace: handlers.trace) -> "ValuedSites":
+        if not isinstance(trace.trace, cls):
+            trace.trace = cls(trace.trace)
+        return trace.trace

@@ -1,0 +1,123 @@
+"""Params, mutables and plates have no time axis, so they are sent once, outside the frame."""
+
+from collections.abc import Hashable
+
+import jax
+import numpy as np
+from numpyro.distributions import Delta, ImproperUniform
+from numpyro.primitives import Messenger
+
+from scanflow._compat import jax_internals
+from scanflow._compat.numpyro_internals import Message, apply_stack, is_plate
+from scanflow._ir.trees import leaves_of
+from scanflow._sites.layers import unwrapped
+from scanflow._trace.frame import FRAMES, Context, Frame, real_handler
+from scanflow._trace.proxies import observed, planned_shape
+
+
+class Boundary(Messenger):
+    """The innermost handler when a frame begins."""
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__()
+        self.frame = frame
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] not in ("param", "mutable", "plate"):
+            return
+        msg["stop"] = True
+        context = self.frame.context
+        # A plate's name may come again with another size.
+        request_id = (msg["type"], msg["name"], *(msg["args"] if msg["type"] == "plate" else ()))
+        if request_id not in context.replies:
+            request = self._request(msg)
+            if any(map(self.frame.owns, leaves_of(request))):
+                # The initial value is known only once this trace is over; until then, use it as is.
+                self.frame.postponed.append((request_id, request))
+                return
+            ask_outside(context, request_id, request)
+        reply = context.replies.get(request_id)
+        if reply is None:  # a lookup of a param that does not exist yet
+            msg["fn"] = lambda *args, **kwargs: None
+            return
+        msg["value"] = reply["value"]
+        if msg["type"] == "plate":
+            msg["args"] = reply["args"]
+            msg["cond_indep_stack"] = msg["cond_indep_stack"] + reply["cond_indep_stack"]
+        elif msg["type"] == "mutable":
+            self._lend(msg)
+
+    def _request(self, msg: Message) -> Message:
+        request = {key: value for key, value in msg.items() if key != "stop"}
+        request["kwargs"] = dict(msg["kwargs"])
+        if "cond_indep_stack" in msg:
+            is_plate = msg["type"] == "plate"
+            request["cond_indep_stack"] = [] if is_plate else list(msg["cond_indep_stack"])
+        if leaves_of(msg.get("scale")):  # it may vary by step, and nothing reads it here
+            request["scale"] = None
+            request.pop("plate_to_scale", None)
+        if msg["type"] == "plate" and msg["args"][1] in (None, msg["args"][0]):
+            request["value"] = all_members(msg["args"][0])
+        return request
+
+    def _lend(self, msg: Message) -> None:
+        name, state = msg["name"], jax.tree.map(lambda leaf: leaf, msg["value"])
+        before = jax.tree.leaves(state)
+        msg["value"] = state
+
+        def check_unchanged() -> None:
+            if list(map(id, jax.tree.leaves(state))) != list(map(id, before)):
+                raise ValueError(
+                    f"mutable site '{name}' was changed inside {self.frame.context.primitive}, "
+                    "where it can only be read. Return the new state in the carry or as an "
+                    "output, and store it afterwards."
+                )
+
+        self.frame.checks.append(check_unchanged)
+
+    def postprocess_message(self, msg: Message) -> None:
+        if msg["type"] == "param" and ("param", msg["name"]) not in self.frame.context.replies:
+            # A postponed param must already have the shape that subsampled plates will give it.
+            outer = map(real_handler, self.frame.context.handlers)
+            for plate in filter(is_plate, outer if msg["value"] is not None else ()):
+                plate.postprocess_message(msg)
+        if msg["type"] == "sample":
+            shape = planned_shape(msg)
+            for frame in FRAMES:
+                frame.site_shapes[msg["name"]] = shape
+            # Even if no trace waits for the site, an ambiguous one must be refused.
+            if jax_internals.current_trace() is self.frame.trace:
+                observed(self.frame, msg)
+            elif self.frame.closed_by is not None:
+                self.frame.require_current(f"site '{msg['name']}'", "")
+
+
+class Backstop(Messenger):
+    """The outermost handler of a frame: the last chance for a site to get a value or a key."""
+
+    def process_message(self, msg: Message) -> None:
+        if (
+            msg["type"] != "sample"
+            or msg["value"] is not None
+            or msg["kwargs"]["rng_key"] is not None
+        ):
+            return
+        if not isinstance(unwrapped(msg["fn"]), (Delta, ImproperUniform)):
+            raise ValueError(
+                f"site '{msg['name']}' has no value, and there is no key to draw one. Run the "
+                "model under numpyro.handlers.seed, MCMC, SVI or Predictive, or give the site a "
+                "value. If the fit summed it out, use sf.Posterior for likelihoods and ArviZ."
+            )
+
+
+def all_members(size: int) -> jax.Array:
+    """A plate's indices: concrete, so that indexing by them provably leaves each member its own."""
+    with jax_internals.right_now():
+        return jax.device_put(np.arange(size))
+
+
+def ask_outside(context: Context, request_id: Hashable, request: Message) -> None:
+    with context.outside():
+        reply = apply_stack(request)
+    if reply["value"] is not None:
+        context.replies[request_id] = reply

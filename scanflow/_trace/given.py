@@ -1,0 +1,90 @@
+"""One step of what a handler outside a loop supplies: a value, a mask or a scale."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from scanflow._ir.trees import fits
+from scanflow._trace.frame import Frame, both
+from scanflow._types import Array, Tensor
+
+
+class StepValue(NamedTuple):
+    value: Any
+    applies: Any = None  # whether a short series reaches this step; None for a whole one
+
+
+def step_value(value: Tensor, step_shape: tuple, loops: Sequence[Frame], name: str) -> StepValue:
+    """Axes beyond those of one step are time, and belong to the innermost loops."""
+    if isinstance(value, (list, tuple)):
+        value = np.asarray(value)
+    shape = np.shape(value)
+    time_rank = min(max(len(shape) - len(step_shape), 0), len(loops))
+    loops = loops[len(loops) - time_rank :]
+    lengths = tuple(loop.context.length or 0 for loop in loops)
+    if any(given > length for given, length in zip(shape, lengths, strict=False)):
+        raise ValueError(
+            f"site '{name}': a given series can be as long as its loop or shorter, but this one "
+            f"has shape {shape} and {loops[0].context.primitive} has length "
+            f"{' by '.join(map(str, lengths))}. Shorten the series or run a longer loop; if it "
+            "holds many draws, pick one or use sf.Posterior."
+        )
+    pairs = zip(reversed(shape[time_rank:]), reversed(step_shape), strict=False)
+    if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+        raise ValueError(
+            f"site '{name}': a given value is a series with time first, or one step's value, but "
+            f"this one has shape {shape} and one step of the site has shape {step_shape}. "
+            "Transpose or reshape it."
+        )
+    applies = None
+    for loop, given, length in zip(loops, shape, lengths, strict=False):
+        if given < length:
+            applies = both(applies, loop.index < given)
+    return StepValue(_row(value, loops, lengths), applies)
+
+
+def _row(series: Any, loops: Sequence[Frame], lengths: tuple[int, ...]) -> Any:
+    if not loops:
+        return series
+
+    def padded() -> Any:
+        widths = [(0, length - size) for length, size in zip(lengths, series.shape, strict=False)]
+        if not any(after for _, after in widths):
+            return series
+        return jnp.pad(series, widths + [(0, 0)] * (series.ndim - len(widths)))
+
+    if loops[0].owns(series):  # the handler computed it in this very step
+        row = padded()
+        for loop in loops:
+            row = lax.dynamic_index_in_dim(row, loop.index, keepdims=False)
+        return row
+    with loops[0].context.outside():
+        row = padded()
+    for loop in loops:
+        row = loop.step_of(row if isinstance(row, jax.Array) else np.asarray(row))
+    return row
+
+
+def step_weight(
+    weight: Array, batch_shape: tuple, loops: Sequence[Frame], name: str, what: str
+) -> Any:
+    """An outer mask or scale at this step. It may run along time, but not enlarge the site."""
+    shape = np.shape(weight)
+    time_rank = max(len(shape) - len(batch_shape), 0)
+    along = loops[max(len(loops) - time_rank, 0) :] if time_rank else ()
+    lengths = tuple(loop.context.length or 0 for loop in along)
+    if len(along) < time_rank or not fits(shape, lengths + batch_shape):
+        whole = tuple(loop.context.length for loop in loops) + batch_shape
+        raise ValueError(
+            f"site '{name}': a {what} outside {loops[0].context.primitive} must fit one step's "
+            f"batch shape {batch_shape}, or run along time with shape {whole}, but it has shape "
+            f"{shape} and would enlarge the site. Reshape the {what}, or move it into the step."
+        )
+    if shape[:time_rank] != lengths:
+        with along[0].context.outside():
+            weight = jnp.broadcast_to(weight, lengths + shape[time_rank:])
+    return _row(weight, along, lengths)
