@@ -179,7 +179,8 @@ class _Planner:
                 of_carry = reading(info.densities_read, [absent_source(first, True)])
                 if of_outputs or (of_carry and shape is None):
                     what = "outputs" if of_outputs else "final carry"
-                    reason = f"'{min(of_outputs or of_carry)}' reads the loop's {what} after it has ended"
+                    site = min(of_outputs or of_carry)
+                    reason = f"'{site}' reads the loop's {what} after it has ended"
                     for name in members:
                         self._refuse(name, "marginalize", reason)
                 elif of_carry and shape is not None:

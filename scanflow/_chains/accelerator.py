@@ -142,8 +142,8 @@ class Accelerator(StepHandler):
             raise ValueError(
                 f"site '{notes.label}' is integrated out, so a fit holds no draws of it, and here "
                 f"it would be drawn from its prior as if there were no data: "
-                f"{self.findings.refusals.get(notes.label)}. To forecast or replicate, use sf.Posterior; "
-                "to simulate, use the model as it was written."
+                f"{self.findings.refusals.get(notes.label)}. To forecast or replicate, use "
+                "sf.Posterior; to simulate, use the model as it was written."
             )
 
     def _require_no_coordinates(self, name: str) -> None:

@@ -53,7 +53,7 @@ def prepare_sites(frame: Frame, sites: list[Site]) -> tuple[list[Site], tuple[Te
         sites = [_with_conditional_results(site, frame) for site in sites]
     elif not frame.latent_inputs:
         return sites, ()
-    is_normal = any(cut.choices is None for cut in frame.latent_inputs.values())
+    is_normal = any(x.choices is None for x in frame.latent_inputs.values())
     return sites, tuple(_term(site, mode, is_normal) for site in sites)
 
 

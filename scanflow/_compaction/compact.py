@@ -99,8 +99,8 @@ def _require_outermost(context: Context, loop: Loop) -> None:
     names = [site.spec.name for site in loop.outputs.sites]
     if FRAMES:
         raise Refusal("it is inside another loop or branch")
-    if not (jax_internals.is_staging() and context.mode.goal.wants_total):
-        raise Refusal("the caller wants more than the total density, or runs the model only once")
+    if not context.mode.goal.wants_total:
+        raise Refusal("the caller wants more than the total density")
     if len(set(names)) < len(names):
         raise Refusal("two of its sites, or two bounds that may run out, cannot be told apart")
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from scanflow._compat import jax_internals
-from scanflow._ir.graph import cost_of, trace_arrays
+from scanflow._ir.graph import cost_of, nested_equations, trace_arrays
 from scanflow._tuning import tuning
 from scanflow._types import Tensor
 
@@ -29,8 +29,10 @@ def compiled(fn: Callable[[], T]) -> T:
         return fn()
     jaxpr, template = trace_arrays(fn)
     constants = jax_internals.open_jaxpr(jaxpr)[1]
-    is_light = (
-        sum(map(cost_of, jax_internals.open_jaxpr(jaxpr)[0].eqns)) < tuning().worth_optimising
+    equations = jax_internals.open_jaxpr(jaxpr)[0].eqns
+    # Compiled in haste, a rejection sampler can round its one test in two ways, and give -1.
+    is_light = sum(map(cost_of, equations)) < tuning().worth_optimising and not any(
+        inner.primitive.name == "while" for eqn in equations for inner in nested_equations(eqn)
     )
     is_transformed = any(map(jax_internals.is_tracer, constants))
     # JAX refuses options under `grad`.

@@ -80,7 +80,10 @@ class Node:
 
     @cached_property
     def _traits(self) -> list[tuple[str, Trait]]:
-        return [(jax_internals.primitive_name(eqn), traits_of(eqn)) for eqn in _nested(self.eqn)]
+        return [
+            (jax_internals.primitive_name(eqn), traits_of(eqn))
+            for eqn in nested_equations(self.eqn)
+        ]
 
     @property
     def index_operands(self) -> list[Var]:
@@ -104,7 +107,9 @@ class Node:
             dtypes = jax_internals.dtypes_in(eqn)
             return any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes)
 
-        return any(e.primitive.name == "while" and not has_key(e) for e in _nested(self.eqn))
+        return any(
+            e.primitive.name == "while" and not has_key(e) for e in nested_equations(self.eqn)
+        )
 
     @cached_property
     def primitives(self) -> frozenset[str]:
@@ -120,10 +125,10 @@ class Node:
         return jax_internals.bind(self.eqn, inputs)
 
 
-def _nested(eqn: jax_internals.Equation) -> Iterator[jax_internals.Equation]:
+def nested_equations(eqn: jax_internals.Equation) -> Iterator[jax_internals.Equation]:
     yield eqn
     for inner in jax_internals.inner_equations(eqn):
-        yield from _nested(inner)
+        yield from nested_equations(inner)
 
 
 def cost_of(eqn: jax_internals.Equation) -> int:

@@ -1,8 +1,7 @@
 """Running consecutive steps: first the carries, stage by stage, then all the rest at once."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +11,13 @@ from scanflow._ir.graph import Node, Var, ancestry
 from scanflow._ir.trees import is_float, with_rows_alike
 from scanflow._loop.loop import Leaf, Loop, LoopArgs
 from scanflow._loop.plan import Plan
-from scanflow._predication.evaluate import Evaluation, Saved, is_lookup
+from scanflow._predication.evaluate import Evaluation, is_lookup
 from scanflow._predication.guards import group_of
 from scanflow._tuning import tuning
 from scanflow._types import Array
 
+T = TypeVar("T")
 Values = dict[Var, Array]
-# The stacked values that some targets can start from, and the `Saved` ones that they can reuse.
-_Rows = tuple[Values, Values]
-_Exported = dict[tuple[Var, float], Array]  # `Saved` values, by variable and depth
 
 
 def _in_short_inner_products(nodes: Iterable[Node]) -> set[Var]:
@@ -41,7 +38,6 @@ class Block:
         self._stacked: dict[Var, Any] = {
             var: values if is_whole else values[start:stop] for var, values in args.series.items()
         }
-        self._saved: dict[Var, Saved] = {}
 
     def run(self, plan: Plan, carry: Values) -> tuple[Values, list[Array]]:
         """The leaves after these steps, and the stacked outputs."""
@@ -60,62 +56,43 @@ class Block:
     def series(self, targets: list[Var]) -> list[Array]:
         """`targets` at every step."""
         missing = [var for var in targets if var not in self._stacked]
-        shared = self._costly(missing) if targets is not self._outputs else []
-
-        def one_step(rows: _Rows) -> tuple[list[Array], _Exported]:
-            evaluation = self._evaluation(rows, missing)
-            return evaluation(missing), self._export(evaluation, shared)
-
-        values, exported = self._map(missing, one_step)
-        self._import(exported)
-        found = self._stacked | dict(zip(missing, values, strict=True))
+        # Without guards, costly values that the outputs need too can be kept for them.
+        is_sharing = targets is not self._outputs and not self._loop.is_guarded
+        shared = self._costly(missing) if is_sharing else []
+        wanted: Values = {var: var for var in missing + shared}  # type: ignore[misc]
+        found = self._stacked | self._map(missing, lambda row: self._evaluate(row, wanted))
+        self._stacked |= {var: found[var] for var in shared}
         return [found[var] for var in targets]
 
     def as_function_of(self, leaf: Leaf, use: Callable[[Callable[[Any], Any]], Any]) -> Any:
         """`use(update)` at every step, where `update` takes the old leaf to the new one."""
 
-        def update(rows: _Rows, old: Array) -> Array:
-            return self._evaluation(rows, [leaf.new], {leaf.old: old})([leaf.new])[0]
+        def one_step(row: Values) -> Any:
+            return use(lambda old: self._evaluate(row | {leaf.old: old}, leaf.new))
 
-        return self._map([leaf.new], lambda rows: use(partial(update, rows)))
+        return self._map([leaf.new], one_step)
 
-    def _map(self, targets: list[Var], one_step: Callable[[_Rows], Any]) -> Any:
-        known, saved = with_rows_alike(self._rows(targets))
+    def _evaluate(self, row: Values, tree: T) -> T:
+        return Evaluation.of(self._loop.graph, self._fixed | row, tree)
+
+    def _map(self, targets: list[Var], one_step: Callable[[Values], Any]) -> Any:
+        rows = with_rows_alike(self._rows(targets))
         # XLA multiplies a tall, narrow table by a vector several times faster with time last.
         narrow = _in_short_inner_products(ancestry(targets, self._stacked)[0])
-        axes = {var: int(var in narrow) for var in known}
-        known = {var: jnp.asarray(x.T if axes[var] else x) for var, x in known.items()}
-        return jax.vmap(one_step, ((axes, 0),), axis_size=self._length)((known, saved))
+        axes = {var: int(var in narrow) for var in rows}
+        rows = {var: jnp.asarray(x.T if axes[var] else x) for var, x in rows.items()}
+        return jax.vmap(one_step, (axes,), axis_size=self._length)(rows)
 
-    def _rows(self, targets: list[Var]) -> _Rows:
-        nodes, sources = ancestry(targets, self._stacked)
-        saved = (var for node in nodes for var in node.outputs if var in self._saved)
-        known = {var: self._stacked[var] for var in sources if var in self._stacked}
-        return known, {var: self._saved[var].value for var in saved}
-
-    def _evaluation(
-        self, rows: _Rows, targets: list[Var], carry: Values | None = None
-    ) -> Evaluation:
-        saved = {var: Saved(x, self._saved[var].depth) for var, x in rows[1].items()}
-        known = self._fixed | rows[0] | (carry or {})
-        return Evaluation(self._loop.graph, known, targets, saved=saved)
+    def _rows(self, targets: list[Var]) -> Values:
+        """The stacked values from which `targets` are computed."""
+        sources = ancestry(targets, self._stacked)[1]
+        return {var: self._stacked[var] for var in sources if var in self._stacked}
 
     def _costly(self, targets: list[Var]) -> list[Var]:
         """The costly values behind `targets` that the outputs need too."""
         needed = set(ancestry(self._outputs, self._stacked)[0])
         nodes = [n for n in ancestry(targets, self._stacked)[0] if n.is_costly and n in needed]
         return [var for node in nodes for var in node.outputs if var in self._loop.varying]
-
-    def _export(self, evaluation: Evaluation, shared: list[Var]) -> _Exported:
-        found = ((var, evaluation.saved.get(var)) for var in shared)
-        return {(var, saved.depth): saved.value for var, saved in found if saved is not None}
-
-    def _import(self, exported: _Exported) -> None:
-        for (var, depth), value in exported.items():
-            if self._loop.is_guarded:
-                self._saved[var] = Saved(value, depth)
-            else:
-                self._stacked[var] = value
 
     def _can_cross(self, var: Var) -> bool:
         """Whether a value may be computed in one pass and used in another.
@@ -165,17 +142,13 @@ class Block:
         emitted = [var for var in ancestry(needed, available | known)[1] if var in available]
         shared = self._costly(news) if loop.is_guarded else []
         if sum(var.node.cost for var in shared if var.node) >= tuning().heavy_recurrence:
-            emitted, shared = emitted + self._guards_beside(news, needed, olds), []
-
-        def body(carry: Values, rows: _Rows) -> Any:
-            evaluation = self._evaluation(rows, news + emitted, carry)
-            carry = dict(zip(olds, evaluation(news), strict=True))
-            return carry, (evaluation(emitted), self._export(evaluation, shared))
-
-        init = {old: carry[old] for old in olds}
-        finals, (values, exported) = self._scan(body, init, self._rows(news + emitted), news)
+            emitted += self._guards_beside(news, needed, olds)
+        wanted = dict(zip(olds, news, strict=True)), emitted
+        init, rows = {old: carry[old] for old in olds}, self._rows(news + emitted)
+        finals, values = self._scan(
+            lambda x, row: self._evaluate(x | row, wanted), init, rows, news
+        )
         self._stacked |= zip(emitted, values, strict=True)
-        self._import(exported)
         return finals
 
     def _guards_beside(self, news: list[Var], needed: list[Var], olds: list[Var]) -> list[Var]:

@@ -30,8 +30,7 @@ def solve_static(loop: Loop, args: LoopArgs, log: Log) -> tuple[Loop, LoopArgs]:
 
     If the exits are among them, it is known which steps have any work, and no mask needs a loop.
     """
-    # Outside `jit` the loop runs once, and one program for all of it compiles fastest.
-    if not jax_internals.is_staging() or not loop.length:
+    if not loop.length:
         return loop, args
     limit, exits = tuning().largest_constant, loop.exits
     args = with_constant_sources(loop, args, exits.masks.values(), limit)

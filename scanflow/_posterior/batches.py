@@ -40,8 +40,8 @@ def over_draws(
         rows = slice(min(start, count - step), min(start + step, count))
         batch = jax.tree.leaves((keys[rows], {name: x[rows] for name, x in draws.items()}))
         arrays = jax.device_get(program(constants, batch))
-        sites, faults = jax.tree.unflatten(jax.tree.structure(like), arrays)
-        faults.raise_first()
+        sites, flags = jax.tree.unflatten(jax.tree.structure(like), arrays)
+        flags.raise_first()
         for name, (values, live) in sites.items():
             is_dead = ~(live > 0)
             for target, value in zip(*map(jax.tree.leaves, (results[name], values)), strict=True):

@@ -41,7 +41,7 @@ class _Past(NamedTuple):
 
 def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult:
     fit_key, key = jax.random.split(key)
-    fitted, faults = fit.trace(fit_key, draw)
+    fitted, flags = fit.trace(fit_key, draw)
     past = _past_of(fitted)
 
     def new_run(arguments: Arguments) -> Reading[tuple[DrawResult, Flags]]:
@@ -54,17 +54,17 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult
     def old_run() -> object:
         return per_draw.densities(fit.as_written(fit_key, per_draw.values_of(fitted) | draw)[0])
 
-    ((sites, causes), effects), readers = padding.run(new_run, arguments, old_run, fit[1:3])
-    faults.update(causes)
-    for name, entries in readers.items():
-        faults.add(
+    ((sites, causes), effects), reading_padding = padding.run(new_run, arguments, old_run, fit[1:3])
+    flags.update(causes)
+    for name, entries in reading_padding.items():
+        flags.add(
             f"site '{name}': the law of {{entry}}, which is drawn, reads padding. Carry the value "
             "that numpyro.sample or sf.observe returns in place of the data, and give every "
             "covariate a value wherever the new run can reach.",
             entries,
         )
-    faults.update(effects)
-    return DrawResult(sites, faults)
+    flags.update(effects)
+    return DrawResult(sites, flags)
 
 
 def _past_of(fitted: Trace) -> dict[str, _Past]:
@@ -147,7 +147,7 @@ def _old_masks(past: _Past | None, like: Array) -> list[Mask]:
     return [padded(jnp.broadcast_to(mask, value.shape), like.shape) for mask in masks]
 
 
-def _check_data(faults: Flags, site: Message, is_scored: Mask, past: _Past | None) -> Mask:
+def _check_data(flags: Flags, site: Message, is_scored: Mask, past: _Past | None) -> Mask:
     """Object to data that the fit did not have. The result is where the site was given any."""
     results = record_of(site).results or notes_of(site).results
     if GIVEN not in results:
@@ -161,13 +161,13 @@ def _check_data(faults: Flags, site: Message, is_scored: Mask, past: _Past | Non
         is_within = padded(jnp.ones(old.value.shape, bool), data.shape)
         is_old = is_within & ~was_gap & jnp.isclose(data, padded(old.value, data.shape), 1e-6, 0)
     name = site["name"]
-    faults.add(
+    flags.add(
         f"site '{name}': a forecast takes the data of the fit, extended by gaps, but {{entry}} "
         "holds a new value, which it would ignore. Mark what is to be drawn with NaN, or with "
         "`missing` in sf.observe. To take new data in, fit the model to them.",
         is_scored & is_given & ~is_old,
     )
-    faults.add(
+    flags.add(
         f"site '{name}': {{entry}} had data in the fit and is a gap now, but the draws have seen "
         "those data. Pass them all, or none. To forecast from an earlier origin, fit the model to "
         "the data before it.",

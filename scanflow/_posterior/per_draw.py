@@ -40,7 +40,7 @@ class Entries(NamedTuple):
 
 class DrawResult(NamedTuple):
     sites: dict[str, Entries]
-    faults: Flags
+    flags: Flags
 
 
 class Fit(NamedTuple):
@@ -67,10 +67,10 @@ class Fit(NamedTuple):
         if self.hidden.choices or self.hidden.info.has_marginalised_sites:
             results, _ = ask(self.given(draw, key), self.hidden, "draw", states_key, MARGINALISED)
             draw = draw | self.hidden.paths(results)
-        trace, faults = self.as_written(key, draw)
+        trace, flags = self.as_written(key, draw)
         for name, density in densities(trace).items():
-            _add_nan_densities(faults, name, jnp.isnan(density) & live(trace[name]))
-        return trace, faults
+            _add_nan_densities(flags, name, jnp.isnan(density) & live(trace[name]))
+        return trace, flags
 
 
 def densities(trace: Trace) -> dict[str, Array]:
@@ -86,8 +86,8 @@ def densities(trace: Trace) -> dict[str, Array]:
     return found
 
 
-def _add_nan_densities(faults: Flags, name: str, entries: Mask) -> None:
-    faults.add(
+def _add_nan_densities(flags: Flags, name: str, entries: Mask) -> None:
+    flags.add(
         f"site '{name}' has a NaN density at {{entry}}, so a gap, a NaN covariate or an invalid "
         f"draw reaches it. {nans.REMEDY}",
         entries,
@@ -150,15 +150,15 @@ def coordinates(site: Message) -> Kept:
 
 
 def sample(fit: Fit, key: Key, draw: Draw) -> DrawResult:
-    trace, faults = fit.trace(key, draw)
-    return DrawResult({n: entries(x) for n, x in trace.items() if not x.get("is_observed")}, faults)
+    trace, flags = fit.trace(key, draw)
+    return DrawResult({n: entries(x) for n, x in trace.items() if not x.get("is_observed")}, flags)
 
 
 def observed(fit: Fit, key: Key, draw: Draw) -> DrawResult:
     """The data as they were given, at dead entries too."""
-    trace, faults = fit.trace(key, draw)
+    trace, flags = fit.trace(key, draw)
     data = {name: _value(site) for name, site in trace.items() if _is_data(site)}
-    return DrawResult({name: Entries(x, jnp.array(True)) for name, x in data.items()}, faults)
+    return DrawResult({name: Entries(x, jnp.array(True)) for name, x in data.items()}, flags)
 
 
 def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]:
@@ -178,10 +178,10 @@ def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]
 
 def replicate(fit: Fit, key: Key, draw: Draw) -> DrawResult:
     fit_key, key = jax.random.split(key)
-    fitted, faults = fit.trace(fit_key, draw)
+    fitted, flags = fit.trace(fit_key, draw)
     kept = {name: coordinates(fitted[name]) for name in values_of(fitted)}
     model = partial(fit.model, *fit.args, **fit.kwargs)
-    trace, flags = rerun(model, Keep(kept, is_forecast=False), key, draw)
+    trace, later = rerun(model, Keep(kept, is_forecast=False), key, draw)
     sites = {}
     for name, site in trace.items():
         if site["type"] == "sample" and not is_factor(site):
@@ -195,9 +195,9 @@ def replicate(fit: Fit, key: Key, draw: Draw) -> DrawResult:
             elif old is not None:
                 is_scored &= False if old.where is None else ~old.where
             is_nan = is_nan_draw(site)
-            add_nan_draws(faults, name, is_scored.any(range(is_nan.ndim, value.ndim)) & is_nan)
-    faults.update(flags)
-    return DrawResult(sites, faults)
+            add_nan_draws(flags, name, is_scored.any(range(is_nan.ndim, value.ndim)) & is_nan)
+    flags.update(later)
+    return DrawResult(sites, flags)
 
 
 def is_nan_draw(site: Message) -> Mask:
@@ -208,8 +208,8 @@ def is_nan_draw(site: Message) -> Mask:
     return is_nan
 
 
-def add_nan_draws(faults: Flags, name: str, entries: Mask) -> None:
-    faults.add(
+def add_nan_draws(flags: Flags, name: str, entries: Mask) -> None:
+    flags.add(
         f"site '{name}': a new draw is NaN, at {{entry}}, so the step has read padding or a gap. "
         "Carry the value that numpyro.sample or sf.observe returns in place of the data, impute a "
         "gap that later steps read, and give every covariate a value wherever the run can reach.",
@@ -226,7 +226,7 @@ def pointwise(fit: Fit, query: QueryKind, key: Key, draw: Draw) -> DrawResult:
             require_sampler(site["name"], site["fn"])
 
     model = handlers.substitute(fit.given(draw, key), substitute_fn=check)
-    found, faults = ask(model, fit.hidden, query, key, MARGINALISED)
+    found, flags = ask(model, fit.hidden, query, key, MARGINALISED)
     scored = fit.hidden.info.of_kind(*["observed"] if is_draw else ["observed", "factor"])
     for name, results in found.items():
         if name not in scored:
@@ -239,5 +239,5 @@ def pointwise(fit: Fit, query: QueryKind, key: Key, draw: Draw) -> DrawResult:
             sites[name] = Entries(results[DRAW].reshape(shape), reached)
         else:
             sites[name] = Entries(results[LOG_DENSITY].reshape(reached.shape), reached)
-        _add_nan_densities(faults, name, jnp.isnan(sites[name].value) & ~(reached <= 0))
-    return DrawResult(sites, faults)
+        _add_nan_densities(flags, name, jnp.isnan(sites[name].value) & ~(reached <= 0))
+    return DrawResult(sites, flags)

@@ -63,7 +63,6 @@ class Evaluation:
         targets: Iterable[Var],
         *,
         in_loop: bool = True,
-        saved: Mapping[Var, Saved] | None = None,
         bind: Bind = Node.bind,
     ) -> None:
         self._bind = bind
@@ -72,7 +71,7 @@ class Evaluation:
         self._concrete = {v: x for v, x in known.items() if isinstance(x, np.ndarray)}
         # Values that a group starts from. Other values in `_env` are ungated, so of no use to it.
         self._sources = set(self._env)
-        self.saved = dict(saved or {})
+        self._saved: dict[Var, Saved] = {}
         self._members: dict[Group, list[Node]] = {}
         # Results of custom backward rules, with their derivatives, for later groups to start from.
         self._once: dict[Var, Saved] = {}
@@ -122,8 +121,8 @@ class Evaluation:
         self._env.update(zip(node.outputs, results, strict=True))
 
     def _save(self, var: Var, value: Array, depth: float) -> None:
-        if var not in self.saved or depth < self.saved[var].depth:
-            self.saved[var] = Saved(value, depth)
+        if var not in self._saved or depth < self._saved[var].depth:
+            self._saved[var] = Saved(value, depth)
 
     def _run_group(self, first: Node) -> None:
         group = group_of(first)
@@ -216,9 +215,9 @@ class Evaluation:
         env = {var: enter(value) for var, value in given.items() if var in read}
         shared = self._worth_sharing(nodes, targets)
         reusable = {
-            var: enter(self.saved[var].value)
+            var: enter(self._saved[var].value)
             for var in shared
-            if var in self.saved and self.saved[var].depth <= depth
+            if var in self._saved and self._saved[var].depth <= depth
         }
         exported = [var for var in shared if var not in reusable]
         if group is None or not group.falls_through:
@@ -264,7 +263,7 @@ class Evaluation:
             inside = set(nodes)
             read = {v for n in self._graph.nodes if n not in inside for v in n.inputs}
             results = (var for node in nodes for var in node.outputs)
-            shared += [var for var in results if var in read or var in self.saved]
+            shared += [var for var in results if var in read or var in self._saved]
         return list(dict.fromkeys(shared))
 
 

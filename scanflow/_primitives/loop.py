@@ -95,8 +95,9 @@ def _evaluate(
     if options.strategy == "auto":
         if can_run_until_exit(loop, in_loop(), log):
             return Outcome(_until_exit(loop, args, options), [], [])
-        loop, args = solve_static(loop, args, log)
-        loop, args, shortcuts = compact(context, loop, args, chains)
+        if not context.is_eager:
+            loop, args = solve_static(loop, args, log)
+            loop, args, shortcuts = compact(context, loop, args, chains)
     loop, evaluated, inputs = run_around(context, loop, args, chains, options.strategy, log)
     stacks = _stack(context, loop, args, evaluated, options.name)
     for chain, own in zip(chains[::-1], inputs[::-1], strict=True):

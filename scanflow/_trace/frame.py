@@ -64,6 +64,8 @@ class Context:
     ):
         self.primitive, self.kind, self.length, self.reverse = primitive, kind, length, reverse
         self.trace = jax_internals.current_trace()
+        # Outside `jit` the primitive runs once, and one program for all its work compiles fastest.
+        self.is_eager = not jax_internals.is_staging()
         self.handlers = list(numpyro_internals.STACK)
         self._frames = list(FRAMES)
         self.outermost: Context = FRAMES[0].context if FRAMES else self

@@ -312,12 +312,12 @@ def conclude(
     """Do all of a primitive's arithmetic as one program, and pass on its sites and its exits."""
 
     mode = context.mode
-    is_outermost, is_eager = not FRAMES, not jax_internals.is_staging()
+    is_outermost = not FRAMES
 
     def with_finished_sites() -> tuple[Outcome[T], list[Site | None], Mask | None]:
         result, sites, exits = compute()
         finished = [finish(site, mode) if _traces_of(site) else None for site in sites]
-        has_nan = nans.has_nan_density(sites, mode) if is_outermost and is_eager else None
+        has_nan = nans.has_nan_density(sites, mode) if is_outermost and context.is_eager else None
         if is_outermost:  # a site that goes no further need not be a result of the program
             sites = [
                 x if x.spec.output else Site(x.spec, {}, None, outside=x.outside) for x in sites

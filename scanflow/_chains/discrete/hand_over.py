@@ -48,8 +48,7 @@ class HandOver:
         by_site, tables = self._weights(keeps_last)
 
         self.sites = {
-            name: self._site(name, by_site.get(name, jnp.zeros((1, 1))), name == final_site)
-            for name in grid.choices
+            name: self._site(name, by_site.get(name, jnp.zeros((1, 1)))) for name in grid.choices
         }
         if final_site is None:
             return
@@ -96,7 +95,7 @@ class HandOver:
             log_prob = weights.at[index].get(mode="fill", fill_value=IMPOSSIBLE)
         return jnp.broadcast_to(log_prob, jnp.broadcast_shapes(log_prob.shape, shape))
 
-    def _site(self, name: str, weights: Array, is_final_site: bool = False) -> Site:
+    def _site(self, name: str, weights: Array) -> Site:
         """The site `name` as the surroundings see it. Its value is an index into `weights`."""
         summation, mode = self._summation, self._context.mode
         shape = summation.grid.choices[name][0].shape
