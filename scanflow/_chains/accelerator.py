@@ -1,4 +1,10 @@
-"""The handler through which an accelerated model tells its loops what to do with each site."""
+"""The handler through which an accelerated model tells its loops what to do with each site.
+
+`accelerate` chooses a method for each latent site in a loop. A site to "marginalize" is integrated
+out. The other two methods replace the site by *coordinates*, which the sampler sees instead: for
+"whiten" they are roughly standard normal under the posterior, and for "pack" they are the
+unconstrained values of the live entries only.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,7 +27,10 @@ from scanflow._types import Array, Key, Shape, Tensor
 
 
 class Anchor(NamedTuple):
-    """The path at which a whitened chain is approximated: `(T, coordinates, members)` each."""
+    """The path around which a whitened chain is approximated.
+
+    Each array has the shape `(T, coordinates, members)`.
+    """
 
     before: Array  # the state before each step
     after: Array
@@ -38,19 +47,19 @@ class Sparse(NamedTuple):
 
 @dataclass(frozen=True)
 class Acceleration:
-    """What `accelerate` decided. A chain goes by the name of its first site."""
+    """The plan that `accelerate` made. A chain is identified by the name of its first site."""
 
     methods: Mapping[str, Method] = field(default_factory=dict)
 
-    # For sites with coordinates: their shapes, those of the coordinates, and the live entries.
+    # For each whitened or packed site: its shape, its unconstrained shape, and its live entries.
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     unconstrained_shapes: Mapping[str, Shape] = field(default_factory=dict)
     live: Mapping[str, np.ndarray] = field(default_factory=dict)
     anchors: Mapping[str, Anchor] = field(default_factory=dict)
     last_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of last states that are read
     valueless: frozenset[str] = frozenset()  # deterministic sites that read a marginalised one
-    valueless_results: frozenset[int] = frozenset()  # and such leaves of what the model returns
-    # Only in the search for the anchors: how much of a Newton step from them whitening takes.
+    valueless_results: frozenset[int] = frozenset()  # likewise, leaves of the model's return value
+    # Set only while searching for the anchors: the fraction of a Newton step that whitening takes.
     damping: Array | float | None = None
 
 
@@ -59,7 +68,7 @@ class Findings:
     """What the loops of one run have found out about a plan."""
 
     refusals: dict[str, str] = field(default_factory=dict)  # why a site's method cannot apply
-    # The sites of each chain, and the shape of its last state if later sites can be given that.
+    # For each chain: its sites, and the shape of its last state if it can offer one to later sites.
     chains: dict[str, tuple[list[str], Shape | None]] = field(default_factory=dict)
 
 
@@ -67,11 +76,14 @@ class Accelerator(StepHandler):
     """Makes latent inputs of the sites of planned chains, and gives packed sites their values.
 
     Attributes:
-        coordinates: The given coordinates of each whitened or packed site, laid out as the site.
-        sparse: The coordinates from which each of those was laid out, by its `id`.
+        coordinates: The given coordinates of each whitened or packed site, in the site's
+            unconstrained shape, with zeros at dead entries.
+        sparse: Each array of `coordinates` in terms of its live entries alone, by the array's `id`.
         last: The coordinates of each last state in `plan.last_shapes`.
-        starting: The packed sites that an init strategy is to choose, as written.
-        informed: The marginalised sites whose prior is not what the caller is after.
+        starting: The packed sites whose initial values an init strategy chooses from the original
+            site, rather than from its coordinates.
+        informed: The marginalised sites for which a draw from the prior would be a mistake, because
+            the caller expects them to be conditioned on data.
     """
 
     def __init__(self, plan: Acceleration, findings: Findings) -> None:
@@ -85,6 +97,7 @@ class Accelerator(StepHandler):
         self._whitens = "whiten" in plan.methods.values()
 
     def process_step(self, msg: Message, loops: list[Frame]) -> None:
+        """Apply a site's planned method, or record in `findings` why it does not apply."""
         name = msg.get("name")
         if msg["type"] == "deterministic" and name in self.plan.valueless:
             msg["stop"] = True
@@ -113,7 +126,7 @@ class Accelerator(StepHandler):
         if method != "marginalize" and is_unset:
             notes.method = "pack"  # the model is being simulated, so the site is drawn as written
             return
-        # To the handlers outside, it is a site that has its value.
+        # Mark it as observed, so that outer handlers do not treat it as a latent site.
         msg["is_observed"] = True
         if method == "pack":
             self._unpack(msg, loops, shape)
@@ -123,6 +136,7 @@ class Accelerator(StepHandler):
             )
 
     def _unpack(self, msg: Message, loops: list[Frame], shape: Shape) -> None:
+        """Give a packed site its value from this step's coordinates, and add the log Jacobian."""
         fn, notes = msg["fn"], notes_of(msg)
         transform = biject_to(fn.support)
         row = given.step_value(
@@ -134,6 +148,7 @@ class Accelerator(StepHandler):
         msg["fn"] = notes.unmasked_fn = _Unconstrained(fn, log_det)
 
     def postprocess_message(self, msg: Message) -> None:
+        """Raise if a site ran without its planned method, and the result would be misleading."""
         notes = msg.get(NOTES)
         if notes is None or notes.method or (notes.is_supplied and not notes.is_start):
             return
@@ -147,6 +162,7 @@ class Accelerator(StepHandler):
             )
 
     def _require_no_coordinates(self, name: str) -> None:
+        """Raise if coordinates were given for a site that cannot use them in this run."""
         if name in self.coordinates and current_mode().goal.source is None:
             reason = self.findings.refusals.get(name, "a handler has changed it")
             raise ValueError(
@@ -156,13 +172,13 @@ class Accelerator(StepHandler):
             )
 
     def refuse(self, context: Context, reasons: Mapping[str, str]) -> NoReturn:
-        """Have the step traced again, with these sites as they were written."""
+        """Record why these sites cannot be accelerated, and trace again without their methods."""
         self.findings.refusals.update(reasons)
         context.outermost.assumptions.not_accelerated.update(reasons)
         raise Retrace
 
     def at_this_step(self, context: Context, array: Tensor, shape: Shape, name: str) -> Array:
-        """The part of an array that belongs to one run of a loop, which may be inside others."""
+        """Index `array` by the current step of each enclosing loop, which leaves `shape`."""
         loops = context.loops_under(self)
         whole = (*(loop.context.length for loop in loops), *shape)
         if np.shape(array) != whole:

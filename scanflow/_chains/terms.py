@@ -1,4 +1,9 @@
-"""What a step must also compute, while it is traced, if its loop has a hidden chain."""
+"""The extra values that a step computes, while it is traced, for the chains of its loop.
+
+Each sample site gets a `Term`: what it adds to the step's log density. For some queries a site also
+gets results that are conditional on the step's discrete variables, which `discrete/expectations.py`
+then averages over those variables.
+"""
 
 import math
 from typing import NamedTuple
@@ -17,9 +22,9 @@ from scanflow._trace.frame import FRAMES, Frame
 from scanflow._trace.proxies import key_for
 from scanflow._types import Array, Mask
 
-# The answers that are expectations over a chain's states, given some of the evidence.
+# Keys of `Site.results`. These are expectations over a chain's states, given some of the evidence.
 PROBABILITY, LOG_DENSITY, DRAW = "probability", "log density", "draw"
-# And those about a site that is integrated out.
+# These describe a site that is integrated out.
 MEAN, VARIANCE, VALUE = "mean", "variance", "value"
 
 
@@ -48,6 +53,10 @@ def wants_expectations(mode: InferenceMode) -> bool:
 
 
 def prepare_sites(frame: Frame, sites: list[Site]) -> tuple[list[Site], tuple[Term | None, ...]]:
+    """The step's sites with any conditional results, and a term or None for each site.
+
+    There are no terms if the step has no latent inputs and the query needs no expectations.
+    """
     mode = frame.context.mode
     if wants_expectations(mode):
         sites = [_with_conditional_results(site, frame) for site in sites]
@@ -58,6 +67,7 @@ def prepare_sites(frame: Frame, sites: list[Site]) -> tuple[list[Site], tuple[Te
 
 
 def _term(site: Site, mode: InferenceMode, is_normal: bool) -> Term | None:
+    """What a site adds to the step's log density, scaled and summed over its inner loops."""
     if site.log_prob is None:
         return None
     settled, _ = with_dead_entries(site)
@@ -65,13 +75,14 @@ def _term(site: Site, mode: InferenceMode, is_normal: bool) -> Term | None:
 
     def total(density: Array) -> Array:
         if settled.scale is not None and not mode.callers.is_enum_elbo:
-            # The values of a dead site must sum to 1, whatever the scale.
+            # A dead site's probabilities must sum to 1 over its values, so they are not scaled.
             unscaled = spec.is_summed_out and site.live is not None
             density *= where(site.live, settled.scale, 1) if unscaled else settled.scale
         return density.sum(range(spec.time_rank))
 
     live_part = total(site.log_prob)
-    # The best path takes one value of a dead site, which must then cost nothing.
+    # The most probable path picks one value of a dead site, so its pseudo-prior is left out. It
+    # would penalise the paths on which the site is dead.
     is_free = settled.log_prob is site.log_prob or (spec.is_summed_out and mode.asks("mode"))
     has_form = is_normal and not spec.is_pooled
     form = normal_form(site.fn, may_be_masked=spec.method is None) if has_form else None
@@ -87,7 +98,7 @@ def _with_conditional_results(site: Site, frame: Frame) -> Site:
         live = jnp.broadcast_to(True if site.live is None else site.live, site.log_prob.shape)
         results = {PROBABILITY: live[..., None] & (site.value[..., None] == spec.choices)}
     elif query.kind != "filter" and not spec.is_latent and spec.method is None:
-        # Its term of the sum, so that the pointwise terms add up to that.
+        # Apply the site's scale, so that the pointwise terms add up to the log evidence.
         scale = with_dead_entries(site)[0].scale
         term = site.log_prob if scale is None else scale * site.log_prob
         results = observation_results(query, spec.name, site.fn, site.live, term)
@@ -102,7 +113,12 @@ def _with_conditional_results(site: Site, frame: Frame) -> Site:
 def observation_results(
     query: Query, name: str, fn: Distribution, live: Mask | None, log_prob: Array
 ) -> dict[str, Array]:
-    """The results for an observed site, given all that it reads. Each has one axis for its event."""
+    """An observed site's results, conditional on all the values that it depends on.
+
+    `PROBABILITY` says whether each entry is scored. The other result is a new `DRAW` for the query
+    "one_step", and otherwise the `LOG_DENSITY`. Each has one axis after the batch, which holds the
+    flattened event of a draw and has size 1 for the others.
+    """
     results = {PROBABILITY: jnp.broadcast_to(scored_entries(fn, live), log_prob.shape)[..., None]}
     if query.kind != "one_step" or query.key is None:
         return results | {LOG_DENSITY: log_prob[..., None]}

@@ -1,4 +1,20 @@
-"""Carrying a fact about each value through a graph, and through the bodies of its nodes."""
+"""Forward dataflow analysis of a graph, including the bodies of its calls, branches and loops.
+
+An analysis attaches a *fact* to each value, which describes how it depends on some chosen sources.
+A subclass defines `transfer`, which gives the facts of an operation's outputs from those of its
+inputs, and `join`, which merges two facts. This module handles the control flow:
+
+    cond           the join over all branches
+    scan, while    for the carry, the fixed point of fact = join(fact, body(fact))
+
+The outputs of a `cond` or a `while` also depend on its predicate, as `steered` describes.
+
+For example, let a fact be the set of sources that a value reads, and let a loop update `(a, b)` to
+`(b, b + x)`. The first pass finds that b reads x, the second that a does too, and the third finds
+nothing new.
+
+Source: Kildall, A Unified Approach to Global Program Optimization (1973).
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -27,16 +43,18 @@ class Analysis(ABC, Generic[Fact]):
 
     @abstractmethod
     def steered(self, node: Node, predicate: Fact, output: Var) -> Fact | None:
-        """The fact of the output of a branch or a loop whose course `predicate` decides."""
+        """What an output of a `cond` or a `while` inherits from the fact of its predicate."""
 
     def over_steps(self, fact: Fact) -> Fact:
-        """The fact of any row of an array."""
+        """The fact of one step's row of a scanned input, from that of the whole input."""
         return fact
 
     def at_every_step(self, fact: Fact, stacked: Var) -> Fact:
+        """The fact of a scan's stacked output, from that of one step's row."""
         return fact
 
     def either(self, first: Fact | None, second: Fact | None) -> Fact | None:
+        """`join`, for facts that may be None."""
         if first is None or second is None:
             return second if first is None else first
         return self.join(first, second)
@@ -44,6 +62,8 @@ class Analysis(ABC, Generic[Fact]):
     def run(
         self, graph: Graph, sources: Mapping[Var, Fact | None], targets: Sequence[Var]
     ) -> list[Fact | None]:
+        """The facts of `targets`, given those of `sources`. Other inputs have none."""
+
         def rule(node: Node, facts: list[Fact | None]) -> list[Fact | None]:
             if all(fact is None for fact in facts):
                 return [None] * len(node.outputs)
@@ -58,6 +78,7 @@ class Analysis(ABC, Generic[Fact]):
         return [env[var] for var in targets]
 
     def enters(self, node: Node) -> bool:
+        """Whether to analyse the node's bodies. If not, `transfer` handles it as one operation."""
         return node.has(Trait.CALLS)
 
     def settle(
@@ -66,9 +87,12 @@ class Analysis(ABC, Generic[Fact]):
         sources: Mapping[Var, Fact | None],
         updates: Sequence[tuple[Var, Var]],
     ) -> dict[Var, Fact | None]:
-        """`sources`, once each `old` of the pairs `updates` has taken in its `new` many times."""
+        """`sources`, with the facts of a loop's carry iterated to a fixed point.
+
+        `updates` pairs each leaf's value before a step with its value after it.
+        """
         facts = dict(sources)
-        # A pass can only add to a fact, and facts are finite.
+        # This ends, because a pass can only enlarge a fact and there are finitely many facts.
         while True:
             results = self.run(graph, facts, [new for _, new in updates])
             pairs = zip(updates, results, strict=True)
@@ -127,7 +151,11 @@ def _entered(
     operands: Sequence[tuple[Var, Fact | None]],
     held: int | None = None,
 ) -> tuple[Graph, dict[Var, Fact | None]]:
-    """A body's graph and sources. Of its first `held` inputs, it knows the constant indices."""
+    """The graph of a node's body, and the facts of its inputs.
+
+    The first `held` inputs, or all if that is None, do not change between steps. Those that are
+    known integers become constants of the body, so that an analysis can follow indexing by them.
+    """
     body = Graph(jaxpr)
     for inner, (var, fact) in list(zip(body.inputs, operands, strict=True))[:held]:
         is_index = fact is None and jax_internals.is_integer(var.aval)

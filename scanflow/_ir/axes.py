@@ -19,12 +19,15 @@ Axes = set[int | None]
 
 
 class Followed(NamedTuple):
+    """The result of `follow`. `demands` holds all the axes that are demanded of each value."""
+
     demands: dict[Var, Axes]
     # For each node whose results are read index by index, the axis of each operand, if it has one.
     operands: dict[Node, list[int | None]]
 
 
 def follow(graph: Graph, targets: Iterable[Demand]) -> Followed:
+    """Propagate the demands `targets` backwards, to every value that they read."""
     found = Followed(defaultdict(set), {})
     for var, axis in targets:
         found.demands[var].add(axis)
@@ -39,6 +42,7 @@ def follow(graph: Graph, targets: Iterable[Demand]) -> Followed:
 
 
 def _of_operands(node: Node, wanted: list[Axes]) -> list[Axes]:
+    """The axes demanded of each input of a node, given those `wanted` of each output."""
     if node.has(Trait.CALLS) and any(wanted):
         return _through_bodies(node, wanted)
     asked: list[Axes] = [set() for _ in node.inputs]
@@ -54,6 +58,7 @@ def _of_operands(node: Node, wanted: list[Axes]) -> list[Axes]:
 
 
 def _of_inputs(body: Graph, wanted: Sequence[Axes]) -> list[Axes]:
+    """The axes demanded of each input of a graph, given those `wanted` of each output."""
     pairs = zip(body.outputs, wanted, strict=True)
     demands = follow(body, (Demand.of(var, axis) for var, axes in pairs for axis in axes)).demands
     return [demands[var] for var in body.inputs]

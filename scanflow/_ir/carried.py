@@ -1,4 +1,7 @@
-"""What depends on what, across the steps of a loop. An update is a leaf's old and new value."""
+"""Dependencies between values across the steps of a loop.
+
+`Updates` pairs the value of each leaf of the carry before a step with its value after the step.
+"""
 
 from collections.abc import Callable, Container, Iterable, Sequence
 

@@ -1,8 +1,9 @@
-"""Running a piece of traced code as one compiled program, which is kept for the next like it.
+"""Running traced code as one compiled program, which is cached for later calls.
 
-Outside `jit`, JAX compiles each operation by itself, at tens of milliseconds apiece. The code is
-traced every time, and all the arrays that it reads become arguments. A program is found again by
-its whole text, so it can never stand for other code, handlers or data.
+Outside `jit`, JAX compiles each operation by itself, at tens of milliseconds apiece. Here the code
+is traced on every call, and all the arrays that it reads become arguments. The cache's key is the
+whole text of the jaxpr, so a change in the code, the handlers or the data cannot give a stale
+result.
 """
 
 from collections import OrderedDict
@@ -30,12 +31,13 @@ def compiled(fn: Callable[[], T]) -> T:
     jaxpr, template = trace_arrays(fn)
     constants = jax_internals.open_jaxpr(jaxpr)[1]
     equations = jax_internals.open_jaxpr(jaxpr)[0].eqns
-    # Compiled in haste, a rejection sampler can round its one test in two ways, and give -1.
+    # A light program is compiled with few optimisations, unless it has a `while`. Under those
+    # options a rejection sampler can evaluate its test twice with different rounding, and give -1.
     is_light = sum(map(cost_of, equations)) < tuning().worth_optimising and not any(
         inner.primitive.name == "while" for eqn in equations for inner in nested_equations(eqn)
     )
     is_transformed = any(map(jax_internals.is_tracer, constants))
-    # JAX refuses options under `grad`.
+    # JAX does not accept compiler options under `grad`.
     options = jax_internals.QUICK_TO_COMPILE if is_light and not is_transformed else {}
     program = jax.jit(jax_internals.as_function(jaxpr), compiler_options=options)
     return template.fill(kept_program(program, jaxpr, bool(options), is_transformed)(*constants))
@@ -44,7 +46,11 @@ def compiled(fn: Callable[[], T]) -> T:
 def kept_program(
     program: Callable, jaxpr: jax_internals.Jaxpr, use: Hashable, with_derivatives: bool = False
 ) -> Callable:
-    """`program`, or the one that was made for the same `use` of a jaxpr with the same text."""
+    """The cached program for this `use` and this jaxpr's text. If there is none, cache `program`.
+
+    A jaxpr that cannot be fingerprinted is not cached. The least recently used program is evicted
+    first.
+    """
     try:
         key = use, jax_internals.fingerprint(jaxpr, with_derivatives)
     except jax_internals.Incomparable:
@@ -56,7 +62,7 @@ def kept_program(
 
 
 def are_alike(functions: Sequence[Callable[[], object]]) -> bool:
-    """Whether the functions provably give the same arrays: by one program, from the same inputs."""
+    """Whether the functions provably return equal arrays, having equal jaxprs and constants."""
 
     def identity(constant: Tensor) -> Hashable:
         is_plain = isinstance(constant, np.ndarray)

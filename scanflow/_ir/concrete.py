@@ -1,4 +1,8 @@
-"""Running nodes while tracing. NumPy does the common ones, since JAX would compile each."""
+"""Evaluating nodes on concrete arrays while a function is being traced.
+
+Common primitives run in NumPy, since JAX would compile each one separately. A *move* is a node that
+only copies elements of its data, such as a slice or a transpose (`Trait.MOVES`).
+"""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -64,6 +68,7 @@ _IN_NUMPY: dict[str, Callable] = {
 
 
 def runs_in_numpy(node: Node) -> bool:
+    """Whether `bind_now` can evaluate the node without JAX."""
     if any(map(is_complex, node.inputs)) or node.eqn.params.get("out_dtype"):
         return False
     if node.name == "convert_element_type":
@@ -73,7 +78,7 @@ def runs_in_numpy(node: Node) -> bool:
 
 
 def bind_now(node: Node, inputs: Sequence[Tensor]) -> list[np.ndarray]:
-    """Run a node on concrete inputs. A move takes data of any dtype."""
+    """Evaluate a node on concrete inputs. A move keeps the dtype of the data that it is given."""
     arrays = list(map(np.asarray, inputs))
     if runs_in_numpy(node):
         with np.errstate(all="ignore"):
@@ -96,7 +101,7 @@ def is_relabelling(node: Node) -> bool:
 def constant_value(
     graph: Graph, var: Var, assumed: Mapping[Var, np.ndarray] | None = None
 ) -> np.ndarray | None:
-    """The value of `var`, if it follows from concrete numbers alone."""
+    """The value of `var` if it follows cheaply from concrete constants and `assumed`, or None."""
     assumed = assumed or {}
     nodes, roots = ancestry([var], assumed, _operands)
     values = [assumed[root] if root in assumed else graph.constants.get(root) for root in roots]
@@ -122,7 +127,12 @@ def _operands(node: Node) -> list[Var]:
 def as_constants(
     tracers: Sequence[Tensor], is_at_hand: Callable[[object], bool], limit: int
 ) -> list[np.ndarray] | None:
-    """The values of tracers, if all are a few cheap operations away from concrete arrays."""
+    """The concrete values of some tracers of `jit`, or None unless all can be computed cheaply.
+
+    Each tracer is followed back through the operations that produced it, to arrays that
+    `is_at_hand` accepts. The number of operations is bounded, and no result may have more than
+    `limit` elements.
+    """
     budget = iter(range(_MOST_OPERATIONS))
 
     def recipe(value: object) -> Callable[[], np.ndarray] | None:
@@ -157,7 +167,11 @@ def as_constants(
 def move(
     node: Node, indices: Mapping[Var, np.ndarray], data: Mapping[Var, np.ndarray]
 ) -> list[np.ndarray]:
-    """What a move makes of NumPy arrays of any dtype, put in the place of its data."""
+    """Apply a move to NumPy arrays of any dtype, which replace its data operands.
+
+    The node is run on the positions of the elements, and `data` is then read at those positions. So
+    an analysis can send its own labels through a slice or a transpose.
+    """
     inputs = []
     pool: list[np.ndarray] = []
     for var in node.inputs:

@@ -1,4 +1,14 @@
-"""Proving which sources a value depends on, and that it is affine in them."""
+"""Dataflow analyses that find which sources a value depends on, and whether it is affine in them.
+
+The fact of a value is the set of names of the sources that it reads. `Affinity` also checks every
+operation on the way. With the sources x and y, and a constant c:
+
+    c * x + y    reads {x, y}, and is affine in both
+    exp(x) + y   reads {x, y}; `exp` is the culprit for x
+    x * y        reads {x, y}; `mul` is the culprit for y, and the value is affine in x given y
+
+Both analyses are conservative. They treat an array as a whole, and do not notice cancellation.
+"""
 
 from scanflow._compat import jax_internals
 from scanflow._ir.analysis import Analysis
@@ -25,7 +35,10 @@ class Dependence(Analysis[Sources]):
 
 
 class Affinity(Dependence):
-    """Also finds, for each source, the first operation that is not affine in it."""
+    """Also records in `culprits`, for each source, the first operation that is not affine in it.
+
+    A cast to an integer, or to a float of fewer than 32 bits, counts as not affine.
+    """
 
     def __init__(self) -> None:
         self.culprits: dict[str, Node] = {}
@@ -35,7 +48,8 @@ class Affinity(Dependence):
             self.culprits.setdefault(name, node)
 
     def enters(self, node: Node) -> bool:
-        # Coefficients are read off by differentiation, so a derivative must be the true one.
+        # The coefficients are later found by differentiation. A custom rule may not be the true
+        # derivative and a `while` has no reverse mode, so both count as not affine.
         is_opaque = node.name in jax_internals.CUSTOM_DERIVATIVE or node.name == "while"
         return super().enters(node) and not is_opaque
 

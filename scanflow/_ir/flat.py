@@ -1,4 +1,4 @@
-"""Users' pytrees as lists of arrays, and the least type that two arrays can share."""
+"""Flattening users' pytrees to lists of arrays, and promoting two arrays to a common type."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,12 +15,16 @@ from scanflow._types import Array
 
 @dataclass(frozen=True)
 class TreeInfo:
+    """A pytree's structure, with each leaf's abstract type and its path for error messages."""
+
     structure: Any
     paths: list[str]
     types: list[Any]
 
 
 class Flat(NamedTuple):
+    """A flattened pytree, which `tree` rebuilds."""
+
     leaves: list[Any]
     layout: TreeInfo
 
@@ -29,7 +33,7 @@ class Flat(NamedTuple):
 
 
 def flatten(tree: Any, what: str) -> Flat:
-    """`what` is the name by which errors call the tree."""
+    """Flatten a user's pytree and convert its leaves to arrays. Errors call the tree `what`."""
     pairs, structure = jax.tree.flatten_with_path(tree)
     paths = [what + jax.tree_util.keystr(path) for path, _ in pairs]
     leaves = [as_array(leaf, path) for path, (_, leaf) in zip(paths, pairs, strict=True)]
@@ -75,6 +79,7 @@ def _common_unsharded_type(first: Aval, second: Aval) -> Aval | None:
 
 
 def cast(value: Array, to: Aval) -> Array:
+    """`value` with the dtype, the shape and any explicit sharding of `to`."""
     if value.dtype != to.dtype:
         value = value.astype(to.dtype)
     if is_explicitly_sharded(to):

@@ -23,7 +23,11 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Var:
-    """A value of a graph. Vars are ordered by age, so a dict keyed by them is a pytree."""
+    """A value of a graph. `node` computes it, and is None for an input or a constant.
+
+    Vars are ordered by their creation, because JAX must sort the keys of a dict to use it as a
+    pytree.
+    """
 
     aval: Any  # JAX has no public type for all that a value can be
     node: "Node | None" = field(default=None, repr=False)
@@ -47,6 +51,8 @@ class Var:
 
 @dataclass(eq=False)
 class Node:
+    """One equation of a jaxpr, at the index `position` in its graph's `nodes`."""
+
     eqn: jax_internals.Equation = field(repr=False)
     position: int
     inputs: list[Var]
@@ -67,6 +73,7 @@ class Node:
         return f" at {line}" if line else ""
 
     def has(self, trait: Trait) -> bool:
+        """Whether the node's own primitive has a trait, whatever its bodies contain."""
         return trait in self._traits[0][1]
 
     def without(self, trait: Trait) -> list[str]:
@@ -75,7 +82,7 @@ class Node:
 
     @property
     def unknown(self) -> list[str]:
-        """Those of which nothing may be assumed."""
+        """The primitives that it runs, those in its bodies included, that have no traits at all."""
         return [name for name, traits in self._traits if not traits]
 
     @cached_property
@@ -96,7 +103,7 @@ class Node:
 
     @cached_property
     def runs_dead(self) -> bool:
-        """Whether it may be run, to no purpose, on the values of a dead step."""
+        """Whether it is safe to run on the arbitrary values of a dead step."""
         return not (self.without(Trait.RUNS_DEAD) or self.has_effects)
 
     @cached_property
@@ -126,12 +133,14 @@ class Node:
 
 
 def nested_equations(eqn: jax_internals.Equation) -> Iterator[jax_internals.Equation]:
+    """An equation, followed by all the equations in its bodies at any depth."""
     yield eqn
     for inner in jax_internals.inner_equations(eqn):
         yield from nested_equations(inner)
 
 
 def cost_of(eqn: jax_internals.Equation) -> int:
+    """A rough count of an equation's arithmetic operations, including those of its bodies."""
     size = max((math.prod(getattr(v.aval, "shape", ())) for v in eqn.outvars), default=0)
     if eqn.primitive.name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
@@ -146,8 +155,8 @@ class Graph:
     def __init__(self, jaxpr: jax_internals.Jaxpr) -> None:
         self.nodes: list[Node] = []
         self.constants: dict[Var, Any] = {}
-        # By element-wise path condition and axis of its mask: the nodes that treat each element by
-        # itself, with the axis on which each operand has them.
+        # `elements[path condition][axis of its mask]` maps each node that keeps the elements along
+        # that axis separate to the matching axis of each operand. `_trace/elements.py` fills it in.
         self.elements: dict[int, dict[int, dict[Node, list[int | None]]]] = {}
         self.inputs = [Var(var.aval) for var in jax_internals.open_jaxpr(jaxpr)[0].invars]
         self.outputs = self._inline(jaxpr, self.inputs)
@@ -218,7 +227,10 @@ def ancestry(
     known: Container[Var] = (),
     inputs_of: Callable[[Node], Sequence[Var]] = lambda node: node.inputs,
 ) -> tuple[list[Node], list[Var]]:
-    """The nodes that compute `targets`, in order, and the values that they start from."""
+    """The nodes that compute `targets`, in the graph's order, and the values that they start from.
+
+    The search stops at inputs, constants and values in `known`. It follows only `inputs_of(node)`.
+    """
     nodes: dict[Node, None] = {}
     sources: dict[Var, None] = {}
     pending = list(targets)
@@ -252,7 +264,7 @@ def interpret(
 
 
 def new_input(like: Shaped) -> Array:
-    """An input of the graph being staged. A handler can ask for one at any time."""
+    """Add an input to the graph being staged. A handler can do so at any point of the trace."""
     if isinstance(like, jax.Array):
         like = jax.typeof(like)
     if not isinstance(like, jax_internals.Aval):
@@ -261,7 +273,10 @@ def new_input(like: Shaped) -> Array:
 
 
 def trace_arrays(fn: Callable[[], T]) -> tuple[jax_internals.Jaxpr, Template[T]]:
-    """The jaxpr of a function that returns any objects with arrays in them, and those objects."""
+    """Trace a function that returns any objects with arrays in them.
+
+    The jaxpr's outputs are those arrays, and the template rebuilds the objects around them.
+    """
     templates = []
 
     def body() -> list[Array]:

@@ -1,7 +1,16 @@
-"""Proving that the members of a plate do not read each other.
+"""A dataflow analysis that proves that the members of a plate do not depend on each other.
 
-The fact of a value is an array of its shape that holds, for each element, the one member that it
-depends on: its *owner*. Whatever cannot be followed makes an element `MIXED`.
+The fact of a value is an integer array of the same shape. For each element it holds the index of
+the one member that the element depends on, its *owner*. It holds `NOBODY` if there is no such
+member, and `MIXED` if there may be several. For x with one element for each of three members:
+
+    x               [0, 1, 2]
+    exp(x)[::-1]    [2, 1, 0]
+    x + x[::-1]     [MIXED, 1, MIXED]
+    x.sum()         MIXED
+
+The analysis is conservative. If an operation has no rule, every element of its result is taken to
+depend on every element of its inputs.
 """
 
 from collections.abc import Iterable, Sequence
@@ -28,15 +37,18 @@ def members(shape: Shape) -> Owners:
 
 
 def agrees(owners: Owners | None, expected: Owners) -> bool:
+    """Whether every element depends on its `expected` member only, or on none."""
     return owners is None or bool(np.all((owners == NOBODY) | (owners == expected)))
 
 
 def _join(first: Owners, second: Owners) -> Owners:
+    """The owners of an element-wise combination of two arrays."""
     is_one = (second == NOBODY) | (first == second)
     return np.where(first == NOBODY, second, np.where(is_one, first, MIXED)).astype("int32")
 
 
 def _from_extremes(low: Owners, high: Owners) -> Owners:
+    """The owner of each group of elements, from the least and the greatest owner in the group."""
     return np.where(low == _BEYOND, NOBODY, np.where(low == high, low, MIXED)).astype("int32")
 
 
@@ -48,6 +60,7 @@ def along(owners: Owners, axes: Iterable[int]) -> Owners:
 
 
 def _spread(owners: Owners, axes: Iterable[int]) -> Owners:
+    """The owners if every element may read all the others along `axes`."""
     return np.broadcast_to(along(owners, axes), owners.shape)
 
 
@@ -56,6 +69,8 @@ def _overall(owners: Owners) -> Owners:
 
 
 class Independence(Analysis[Owners]):
+    """The analysis whose fact is the owner of each element."""
+
     def __init__(self) -> None:
         self.culprit: Node | None = None  # the first node that mixed members
 
@@ -87,6 +102,7 @@ class Independence(Analysis[Owners]):
 
 
 def _follow(graph: Graph, node: Node, inputs: list[Owners]) -> Sequence[Owners] | None:
+    """The owners of a node's outputs, up to broadcasting, or None if no rule covers the node."""
     params, count = node.eqn.params, len(node.outputs)
     if node.has(Trait.ELEMENTWISE):
         return [reduce(_join, inputs)] * count
@@ -117,6 +133,7 @@ def _follow(graph: Graph, node: Node, inputs: list[Owners]) -> Sequence[Owners] 
 
 
 def _product(inputs: list[Owners], dimensions: tuple) -> Owners:
+    """The owners of the result of a `dot_general`."""
     sides = []
     for owners, contracted, batch in zip(inputs, *dimensions, strict=True):
         free = [axis for axis in range(owners.ndim) if axis not in (*contracted, *batch)]
@@ -128,7 +145,10 @@ def _product(inputs: list[Owners], dimensions: tuple) -> Owners:
 
 
 def _window(node: Node, inputs: list[Owners]) -> Owners:
-    """A slice, read or written at an unknown place, may be anywhere on the axes that it cuts."""
+    """The owners of the result of a dynamic slice or update whose start is unknown.
+
+    The window may lie anywhere along the axes on which it is shorter than the array.
+    """
     is_read = node.name == "dynamic_slice"
     shape = node.outputs[0].shape if is_read else inputs[1].shape
     cut = [axis for axis, size in enumerate(shape) if size != inputs[0].shape[axis]]
@@ -137,7 +157,11 @@ def _window(node: Node, inputs: list[Owners]) -> Owners:
 
 
 def _known_columns(graph: Graph, index: Var) -> tuple[np.ndarray, list[int]]:
-    """An index array with zeros for its unknown columns, as in `x[arange(n), z]`, and those."""
+    """The known part of an index array, and the positions of its unknown columns.
+
+    Unknown columns are filled with zeros. In `x[arange(n), z]`, column 0 is known and column 1 is
+    not.
+    """
     node = index.node
     is_joined = node is not None and node.name == "concatenate"
     parts = [index]
@@ -152,10 +176,12 @@ def _known_columns(graph: Graph, index: Var) -> tuple[np.ndarray, list[int]]:
 
 
 def _by_index(owners: Owners, window_axes: Sequence[int]) -> Owners:
+    """The owner of each index vector of a gather or a scatter, with size 1 on `window_axes`."""
     return np.expand_dims(along(owners, [-1])[..., 0], tuple(window_axes))
 
 
 def _gather(graph: Graph, node: Node, table: Owners, index: Owners) -> Owners:
+    """The owners of a gather's result. An unknown index may read anywhere along its axis."""
     numbers = node.eqn.params["dimension_numbers"]
     chooser = _by_index(index, numbers.offset_dims)
     if (table == NOBODY).all():
@@ -168,6 +194,7 @@ def _gather(graph: Graph, node: Node, table: Owners, index: Owners) -> Owners:
 
 
 def _scatter(graph: Graph, node: Node, target: Owners, index: Owners, updates: Owners) -> Owners:
+    """The owners of a scatter's result. An unknown index may write anywhere along its axis."""
     numbers = node.eqn.params["dimension_numbers"]
     updates = _join(updates, _by_index(index, numbers.update_window_dims))
     indices, unknown = _known_columns(graph, node.inputs[1])

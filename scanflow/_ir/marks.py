@@ -1,4 +1,4 @@
-"""A primitive that computes nothing, and tells an analysis of a whole model what a value is."""
+"""An identity primitive that labels values, so that an analysis of a whole model can find them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from scanflow._compat import jax_internals
 from scanflow._ir.graph import Node
 from scanflow._types import Array
 
-# What decides an exit or a branch; a site's own value; and the limits of a primitive's work.
+# A mark labels the predicate of an exit or a branch, a site's value, or an end of `bracketed`.
 Role = Literal["exit", "branch", "site", "begin", "end"]
 
 

@@ -1,8 +1,19 @@
-"""The part of a graph that serves one member of a plate: the inverse of `vmap`.
+"""Extracting the computation for one member of a plate from a graph: the inverse of `vmap`.
 
-A *demand* asks for one index of a value along an axis, or for the whole value. Demands run
-backwards through the graph. If none for a member's state comes to ask for a whole state, the
-members provably do not read each other.
+A *demand* `(var, axis)` asks for the member's index of a value along an axis, or for the whole
+value if the axis is None. Demands propagate backwards from the targets, by a rule for each
+primitive. For `y = (x * w).sum(1)`, with x of shape `(N, D)` and w of shape `(1, D)`:
+
+    demand        shape     needs
+    (y, 0)        ()        (x * w, 0)
+    (x * w, 0)    (D,)      (x, 0) and (w, None)
+
+`Narrowing.run` then evaluates the same rules forwards, on arrays without the members' axis. If the
+demand for one member's new state never leads to a demand for a whole old state, the members
+provably do not depend on each other.
+
+If an operation has no rule, it is computed for all members and then indexed. That is refused, with
+`Entangled`, if its result may be differentiated.
 """
 
 import math
@@ -23,6 +34,8 @@ from scanflow._types import Array, Shape, Tensor
 
 
 class Demand(NamedTuple):
+    """A request for one member's slice of `var` along `axis`, or for all of it if that is None."""
+
     var: Var
     axis: int | None
 
@@ -37,7 +50,10 @@ class Demand(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """`apply(member, *inputs)` meets a demand, or gives all outputs of the node as a sequence."""
+    """How to meet a demand, given the values of the demands `inputs`.
+
+    `apply(member, *values)` returns the demanded value, or a sequence with all the node's outputs.
+    """
 
     inputs: Sequence[Demand]
     apply: Callable[..., Tensor | Sequence[Tensor]]
@@ -52,9 +68,11 @@ def _narrowed(shape: Sequence[int], axis: int | None) -> Shape:
 
 
 class Narrowing:
-    """
+    """The program that computes the demands `targets` for one member.
+
     Attributes:
-        sources: What `run` must be given: inputs of the graph, and values among `stops`.
+        sources: The demands that `run` must be given values for. They are on the graph's inputs and
+            constants, and on values among `stops`.
     """
 
     def __init__(self, graph: Graph, targets: Iterable[Demand], stops: Container[Var] = ()) -> None:
@@ -75,6 +93,7 @@ class Narrowing:
         self.sources = [demand for demands in wanted.values() for demand in demands]
 
     def run(self, given: Mapping[Demand, Tensor], member: Array) -> dict[Demand, Tensor]:
+        """The value of every demand for the member with this index, from those of `sources`."""
         env = dict(given)
         done: dict[tuple, Tensor | Sequence[Tensor]] = {}
         for demand, (inputs, apply) in reversed(self._steps):
@@ -89,6 +108,7 @@ class Narrowing:
         return env
 
     def rule(self, node: Node, demand: Demand) -> Rule:
+        """The rule that meets a demand on one of the node's outputs."""
         if demand.axis is None:
             return _bound(node, [None] * len(node.inputs))
         if node.has(Trait.ELEMENTWISE) or node.has(Trait.PASSES_ON):
@@ -100,7 +120,7 @@ class Narrowing:
             rule = rule and Rule(rule.inputs, partial(_with_unit_axes, rule, demand))
         if rule is not None:
             return rule
-        if demand.var in self.graph.differentiable:  # a dead member's NaN would get into it
+        if demand.var in self.graph.differentiable:  # a dead member's NaN could reach a gradient
             raise Entangled
         whole, position = _bound(node, [None] * len(node.inputs)), node.outputs.index(demand.var)
         return Rule(
@@ -120,6 +140,7 @@ def operand_demands(node: Node, output: Var, axis: int | None) -> Sequence[Deman
 
 
 def _share(value: Tensor, member: Array | int, axis: int | None) -> Tensor:
+    """One member's slice of a value, without the members' axis."""
     return value if axis is None else lax.dynamic_index_in_dim(value, member, axis, False)
 
 
@@ -148,8 +169,10 @@ def _elementwise(node: Node, axis: int) -> Rule:
 
 
 def _bound(node: Node, axes: Sequence[int | None], **params: object) -> Rule:
+    """The rule that demands `axes` of the operands, and runs the node with `params` replaced."""
+
     def apply(_: Array, *inputs: Tensor) -> Tensor | Sequence[Tensor]:
-        # A choice that is known must go, or the carry would seem to depend on its old value.
+        # Fold a `select` with a known predicate, or the carry would seem to read its old value.
         if node.name == "select_n" and isinstance(which := inputs[0], np.ndarray):
             if (which == which.flat[0]).all():
                 return inputs[1 + int(which.flat[0])]
@@ -163,6 +186,10 @@ def _others(rank: int, taken: Sequence[int]) -> list[int]:
 
 
 def _rule(node: Node, output: Var, axis: int) -> Rule | None:
+    """The rule for a node that is not element-wise and has no bodies, or None if there is none.
+
+    The rule expects its operands to keep the members' axis, with size 1.
+    """
     name, params, shape = node.name, node.eqn.params, _narrowed(output.shape, axis)
     count, size = len(node.inputs), output.shape[axis]
     if name == "iota":
@@ -250,7 +277,11 @@ def _scatter(node: Node, axis: int) -> Rule | None:
 
 
 class _NarrowedBody:
-    """A jaxpr, for the demands on some of its outputs."""
+    """A jaxpr, narrowed to the pairs `wanted` of an output's position and an axis.
+
+    Attributes:
+        asks: The demands on its inputs, by the input's position and the axis.
+    """
 
     def __init__(self, jaxpr: jax_internals.Jaxpr, wanted: Iterable[tuple[int, int]]) -> None:
         self._graph = graph = Graph(jaxpr)
@@ -271,6 +302,7 @@ class _NarrowedBody:
 
 
 def _through_bodies(node: Node, output: Var, axis: int) -> Rule | None:
+    """The rule for a `cond` or a `custom_jvp` call, which narrows its bodies. Others have none."""
     if node.name not in ("cond", "custom_jvp_call"):
         return None
     is_branch, position = node.name == "cond", node.outputs.index(output)
@@ -303,7 +335,11 @@ def _derivative(
     primals: tuple,
     tangents: tuple,
 ) -> tuple[Tensor, Tensor]:
-    """A custom rule is made for the shapes that it was traced with, so it is narrowed in turn."""
+    """The JVP of a narrowed `custom_jvp` call.
+
+    The custom rule works only on the shapes that it was traced with. So it is traced at those
+    shapes, and the resulting graph is narrowed too.
+    """
     variables = node.inputs
     floats = [i for i, var in enumerate(variables) if is_float(var)]
 
@@ -329,7 +365,7 @@ def _derivative(
             return value, tangent
     except Entangled:
         pass
-    # Slow but right: every member is given this one's inputs.
+    # The rule cannot be narrowed. Run it at full size, with this member's inputs for every member.
     ordered = sorted(given.items(), key=lambda item: item[0][0])
     value, tangent = whole(
         *(jnp.broadcast_to(_expanded(x, own), likes[i].shape) for (i, own), x in ordered)

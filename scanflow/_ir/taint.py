@@ -1,7 +1,16 @@
-"""Running a graph, and following beside each value which of its elements read some tainted ones.
+"""Dynamic taint tracking: running a graph while following which elements depend on marked ones.
 
-A taint is a mask with the shape of its value, or None if no element is tainted. A choice passes on
-only the taint of the case that it takes, and of what made the choice.
+A *taint* is a boolean mask with the shape of its value, or None if no element is tainted. Taints
+are computed at run time beside the values, so they follow the actual indices and predicates. A
+`select` or a `cond` passes on only the taints of its predicate and of the case that it takes. If x
+has the taint `[0, 1, 0]`:
+
+    2 * x                                  [0, 1, 0]
+    cumsum(x)                              [0, 1, 1]
+    where([True, False, True], x, 0)       [0, 0, 0]
+    x.sum()                                1
+
+An operation with no precise rule taints all the elements that might read a tainted one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,27 +28,32 @@ from scanflow._ir.traits import Trait, index_positions
 from scanflow._ir.trees import extend_to, is_float, is_key
 from scanflow._types import Mask
 
-# Besides moves, these put the taint in the right places if they are run on it in place of the data.
+# To find the taint of these, as of a move, run the operation on the taint in place of the data.
 _MONOTONE = ("gather", "scatter-add", "cumsum", "cummax")
 
 
 class Tainted(NamedTuple):
+    """A value and its taint."""
+
     value: Any
     taint: Any = None
 
     def filled(self) -> "Tainted":
-        """With an array for its taint, as a loop or a branch needs."""
+        """A copy whose taint is a full array, as the results of a scan or a `cond` must be."""
         taint = False if self.taint is None else self.taint
         return Tainted(self.value, jnp.broadcast_to(taint, jnp.shape(self.value)))
 
 
 class Tracking:
-    """Follows every dependence. A subclass can let some taints go, in `kept`."""
+    """Runs a graph with taints. A subclass can override `kept` to clear some of them."""
 
     def kept(self, node: Node, result: Tainted) -> Mask | None:
+        """The taint to keep for one output of a node."""
         return result.taint
 
     def run(self, graph: Graph, given: Mapping[Var, Tainted], targets: Sequence[Var]) -> list:
+        """The `Tainted` value of each target, from those of the graph's inputs."""
+
         def rule(node: Node, inputs: list[Tainted]) -> list[Tainted]:
             results = self._apply(node, inputs)
             return [x if x.taint is None else Tainted(x.value, self.kept(node, x)) for x in results]
@@ -91,6 +105,7 @@ class NaNTracking(Tracking):
 
 
 def still_nan(result: Tainted) -> Mask | None:
+    """The elements that are both tainted and NaN, or None if the value is not a float."""
     return jnp.isnan(result.value) & result.filled().taint if is_float(result.value) else None
 
 
@@ -115,7 +130,11 @@ def _taints(node: Node, inputs: list[Tainted]) -> list[Mask]:
 
 
 def _spread(node: Node, output: Var, position: int, taint: Mask) -> Mask:
-    """An operand's taint on the axes that the output keeps apart, and any of it along the rest."""
+    """The taint that the operand at `position` gives to an output, up to broadcasting.
+
+    It stays in place along the axes that the node treats index by index. Along the other axes, one
+    tainted element taints them all.
+    """
     rank = len(output.shape)
     origins = {operand_demands(node, output, axis)[position].axis: axis for axis in range(rank)}
     places = {own: axis for own, axis in origins.items() if own is not None}

@@ -11,8 +11,10 @@ from scanflow._compat.jax_internals import Equation, dtypes_in, primitive_name
 
 
 class Trait(Flag):
+    """A property of a primitive. Its *data* are the operands that are not indices or predicates."""
+
     NONE = 0
-    # It ends, soon and with no other consequence, whatever values it is given.
+    # It ends quickly and has no side effect on any input, so it may run on a dead step's values.
     RUNS_DEAD = auto()
     # XLA fuses it with its neighbours, so that computing it twice costs little.
     FUSES = auto()
@@ -22,17 +24,19 @@ class Trait(Flag):
     ELEMENTWISE = auto()
     # Each element of its result is a copy of one of its data.
     MOVES = auto()
-    # It is linear in all its data together, or in any one operand with the others held.
+    # LINEAR: in all its data together. BILINEAR: in one operand with the other held fixed, though
+    # `div` is linear only in its numerator.
     LINEAR = auto()
     BILINEAR = auto()
-    # It combines elements along its parameter `axes`; or along `axis` or `dimension`, in place.
+    # REDUCES: it combines elements along its parameter `axes`, and removes those axes.
+    # SWEEPS: it combines elements along `axis` or `dimension`, and keeps the shape.
     REDUCES = auto()
     SWEEPS = auto()
     # An infinite operand can leave its result and its derivative finite.
     EXTREME = auto()
     # It acts on the last two axes of its first operand, and the others are a batch.
     MATRIX = auto()
-    # Its first operand is its result, apart from derivatives and masks.
+    # It returns its first operand. The others affect only derivatives and dead values.
     PASSES_ON = auto()
     # It only says whether any element is live, which changes no live value.
     BOOKKEEPING = auto()
@@ -109,6 +113,7 @@ _INDEX_OPERANDS = {
 
 
 def traits_of(eqn: Equation) -> Trait:
+    """The traits of an equation's primitive, less any that its parameters or dtypes rule out."""
     name = primitive_name(eqn)
     traits = _TRAITS.get(name, Trait.NONE)
     if name == "scatter" and eqn.params["update_jaxpr"] is not None:  # x.at[i].apply(f)
@@ -123,4 +128,5 @@ def traits_of(eqn: Equation) -> Trait:
 
 
 def index_positions(primitive: str) -> slice:
+    """The positions of the operands that are indices or predicates, rather than data."""
     return _INDEX_OPERANDS.get(primitive, slice(0))

@@ -1,4 +1,4 @@
-"""Finding the arrays in nested objects, NumPyro's among them."""
+"""Finding the arrays in nested objects, NumPyro's included, and helpers for shapes and dtypes."""
 
 import operator
 import weakref
@@ -57,6 +57,7 @@ def leaves_of(tree: PyTree) -> list[Array]: ...
 @overload
 def leaves_of(tree: PyTree, kind: type[T]) -> list[T]: ...
 def leaves_of(tree: PyTree, kind: type = jax.Array) -> list:
+    """The distinct leaves of `tree` that are a `kind`, including those in NumPyro's objects."""
     return Template.split(tree, kind)[1]
 
 
@@ -116,6 +117,7 @@ def without_trailing_ones(shape: Shape) -> Shape:
 
 
 def zeros_of(like: Shaped, leading: tuple[int, ...] = ()) -> jax.Array:
+    """Zeros with the type and explicit sharding of `like`, and extra `leading` axes."""
     kind: Any = getattr(like, "aval", like)
     if is_explicitly_sharded(kind):
         sharding = kind.sharding.update(spec=jax.P(*[None] * len(leading), *kind.sharding.spec))
@@ -149,7 +151,10 @@ def where(mask: ArrayLike, first: ArrayLike, second: ArrayLike) -> Array:
 
 
 def with_rows_alike(tree: T) -> T:
-    """Arrays whose first axis is sharded in one way, as `vmap` wants on explicit mesh axes."""
+    """Reshard the arrays so that their first axes are all sharded in the same way.
+
+    `vmap` requires that on explicit mesh axes.
+    """
     kinds = (jax.typeof(x).sharding for x in leaves_of(tree))
     model = next((x for x in kinds if x.spec[0]), None)
 
@@ -182,6 +187,7 @@ def type_name(value: Shaped) -> str:
 
 
 def take(table: Array, indices: np.ndarray, axis: int = 0) -> Array:
+    """Index `table` along `axis` by known indices, with a slice if they are consecutive."""
     is_run = (np.diff(indices) == 1).all()  # a slice is far cheaper than a gather
     return table[
         (slice(None),) * axis + (slice(indices[0], indices[-1] + 1) if is_run else indices,)

@@ -1,8 +1,19 @@
-"""Evaluating array code with its short axes unrolled, so that XLA sees only long, plain arrays.
+"""Unrolling the short axes of array code, so that XLA sees only operations on long arrays.
 
-Small matrices for every step and member are mostly zeros and ones, and are forever being sliced,
-joined and turned. XLA runs that some twenty times slower than the same sums written out by hand.
-Here each entry along the short axes is a value of its own, a *cell*, and known numbers are folded.
+This is scalar replacement with constant folding. A chain has small matrices for every step and
+member, which are mostly zeros and ones, and are often sliced, concatenated and transposed. XLA runs
+that some twenty times slower than the same arithmetic on separate entries.
+
+An axis is *short* if it has at most `longest` entries. An array is split into *cells*, one for each
+index along its short axes. So x of shape `(2, T)` becomes two cells of shape `(T,)`, and
+
+    (A[:, :, None] * x).sum(1)    with the known matrix A = [[1, 1], [0, 1]]
+
+becomes the cells `x0 + x1` and `x1`. Slicing, concatenating or transposing along short axes only
+rearranges cells. Repeated element-wise operations are computed once. For a node with no rule, the
+cells are stacked into whole arrays, and its results are split again.
+
+A product with a known zero is folded to zero, even if the other factor is infinite or NaN.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +38,11 @@ _is_unrolling = ContextVar("is_unrolling", default=False)
 
 
 class _Cells(NamedTuple):
-    """A cell has just the long axes, each full or of size 1. A known one is a scalar."""
+    """An array of shape `shape`, split along its short axes.
+
+    Each cell has only the long axes, at full size or with size 1 to broadcast. A cell that is
+    constant along all of them may be a scalar, and it counts as known if it is a NumPy scalar.
+    """
 
     cells: np.ndarray  # of objects, with size 1 along the long axes
     shape: Shape
@@ -37,9 +52,11 @@ class _Cells(NamedTuple):
         return [axis for axis, size in enumerate(self.shape) if size != self.cells.shape[axis]]
 
     def full(self, cell: Tensor) -> Array:
+        """A cell, broadcast to the full size of the long axes."""
         return jnp.broadcast_to(cell, [self.shape[axis] for axis in self.long])
 
     def whole(self) -> Array:
+        """Stack the cells into an ordinary array."""
         if self.cells.size == 1 and len(self.long) == len(self.shape):
             return self.full(self.cells.flat[0])
         short = [size for axis, size in enumerate(self.shape) if axis not in self.long]
@@ -49,6 +66,7 @@ class _Cells(NamedTuple):
 
 
 def _each(fn: Callable[..., object], *cells: np.ndarray) -> np.ndarray:
+    """Apply `fn` cell by cell to object arrays, which are broadcast together."""
     cells = np.broadcast_arrays(*cells)
     result = np.empty(cells[0].shape, object)
     for index in np.ndindex(result.shape):
@@ -61,7 +79,11 @@ def _is(cell: Tensor, number: int) -> bool:
 
 
 def is_unrolling() -> bool:
-    """Whether the code being traced will be unrolled, which works on sums but not on `dot`."""
+    """Whether the code being traced will be unrolled.
+
+    Such code should write a matrix product as a sum of products, since `dot_general` is not
+    unrolled.
+    """
     return _is_unrolling.get()
 
 
@@ -77,11 +99,14 @@ def unrolled(fn: Callable[[], T], longest: int) -> T:
 
 
 class _Unrolling:
+    """Interprets a graph on `_Cells`."""
+
     def __init__(self, longest: int) -> None:
         self._longest = longest
         self._done: dict[tuple, tuple[Sequence[Tensor], Tensor]] = {}
 
     def _grid(self, shape: Shape) -> Shape:
+        """The shape of the array of cells for a value of this shape."""
         return tuple(size if 0 < size <= self._longest else 1 for size in shape)
 
     def _split(self, value: Any, var: Var) -> _Cells:
@@ -108,6 +133,7 @@ class _Unrolling:
         return [env[var] for var in targets]
 
     def _apply(self, node: Node, inputs: list[_Cells]) -> list[_Cells] | None:
+        """A node's outputs as cells, or None if it must be run on whole arrays."""
         params, shape = node.eqn.params, node.outputs[0].shape
         if node.name == "scan":
             return self._scan(node, inputs)
@@ -145,7 +171,7 @@ class _Unrolling:
         return None if cells is None else [_Cells(np.broadcast_to(cells, self._grid(shape)), shape)]
 
     def _number(self, node: Node, operands: Sequence[Tensor]) -> Tensor:
-        """An element-wise node on one cell of each operand."""
+        """Apply an element-wise node to one cell of each operand, folding known numbers."""
         name, (first, *rest) = node.name, operands
         if runs_in_numpy(node) and all(isinstance(x, np.generic) for x in operands):
             return bind_now(node, operands)[0][()]
@@ -176,7 +202,10 @@ class _Unrolling:
         return self._done[key][1]
 
     def _moved(self, value: _Cells, places: dict[int, int], shape: Shape) -> np.ndarray:
-        """Each axis goes to its place in `shape`. Those without one have size 1."""
+        """The cells of `value` after each axis i has moved to the axis `places[i]` of `shape`.
+
+        An axis that is missing from `places` must have size 1, and is dropped.
+        """
         order = sorted(places, key=places.__getitem__)
         sizes = {places[axis]: value.cells.shape[axis] for axis in order}
         rest = [axis for axis in range(len(value.shape)) if axis not in places]
@@ -196,6 +225,7 @@ class _Unrolling:
     def _sliced(
         self, value: _Cells, starts: Shape, stops: Shape, shape: Shape
     ) -> np.ndarray | None:
+        """The cells of a slice, or None if the slice would make a long axis short."""
         if any(shape[axis] <= self._longest for axis in value.long):
             return None
         parts = list(map(slice, starts, stops))
@@ -215,6 +245,7 @@ class _Unrolling:
         return cells if is_whole else _each(cut, cells)
 
     def _scan(self, node: Node, inputs: list[_Cells]) -> list[_Cells] | None:
+        """Run a long scan with an unrolled body, and with each cell as an array of its own."""
         params, (held, carried) = node.eqn.params, jax_internals.scan_layout(node.eqn)
         if params["length"] <= self._longest:
             return None
@@ -253,6 +284,7 @@ class _Unrolling:
 def _padded(
     value: _Cells, filler: Tensor, widths: Sequence[tuple], grid: Shape
 ) -> np.ndarray | None:
+    """The cells of a `pad`, or None unless it only adds entries at the ends of short axes."""
     is_plain = all(min(x) >= 0 and not x[2] for x in widths) and not any(
         any(widths[i]) for i in value.long
     )
@@ -269,6 +301,7 @@ def _padded(
 
 
 def _summed(value: _Cells, axes: Sequence[int]) -> np.ndarray:
+    """The cells of a sum over `axes`. Cells that are known to be zero are skipped."""
     long = [i for i, axis in enumerate(value.long) if axis in axes]
     kept = [axis for axis in range(len(value.shape)) if axis not in axes]
     groups = value.cells.transpose(*kept, *axes).reshape(*(value.cells.shape[i] for i in kept), -1)

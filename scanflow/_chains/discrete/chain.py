@@ -1,4 +1,24 @@
-"""A chain of enumerated sites, which is summed out."""
+"""Exact marginalisation of a loop's discrete latent sites, as a hidden Markov model.
+
+Let z[t] be the values of the summed-out sites in step t, and s[t] the part of the carry that
+depends on them. The step defines an update s[t + 1] = f(s[t], z[t]), and the sites that read s[t]
+or z[t] add up to a log density w[t](s[t], z[t]). For T steps, the chain computes
+
+    log evidence = log sum over z[0], ..., z[T - 1] of exp(sum over t of w[t](s[t], z[t]))
+
+by the forward algorithm. Each member of the sites' plates has its own sum. The work is divided so:
+
+    states.py          finds the K values that s can take, and tabulates f
+    tables.py          evaluates the densities for every state, choice of z, and step
+    factors.py         sums out the sites that the carry does not depend on
+    forward.py         sums over time
+    summation.py       connects those four
+    hand_over.py       gives the result to funsor, or to an outer loop
+    expectations.py    computes filtered probabilities, pointwise likelihoods and one-step draws
+
+Smoothed probabilities, the most probable path and posterior draws are gradients of the sum: see
+`factors.Semiring`.
+"""
 
 import math
 from typing import Any, Self
@@ -28,6 +48,12 @@ from scanflow._types import Array, Shaped
 
 
 class DiscreteChain(Chain):
+    """All the summed-out sites of one loop.
+
+    If the query needs expectations, a loop without such sites still gets a chain, with no `names`.
+    Its steps are evidence about the discrete variables of the loops around it.
+    """
+
     @classmethod
     def find(cls, context: Context, loop: Loop) -> Self | None:
         summed = {site.spec.name for site in loop.outputs.sites if site.spec.is_summed_out}
@@ -44,7 +70,7 @@ class DiscreteChain(Chain):
     def require_compactable(self, context: Context) -> None:
         if not context.outermost.assumptions.read_last_states.isdisjoint(self.names):
             raise Refusal(f"a later site reads the last state of {quoted(self.names)}")
-        # Each member starts afresh, so the transitions would differ between steps.
+        # The long loop resets the state at each new member, so every step needs its own matrix.
         size = math.prod(len(values) for _, values in self._choices.values())
         if size > tuning().most_states_without_matmul:
             raise Refusal(f"with {size} states, a transition matrix for each entry costs too much")
@@ -72,7 +98,10 @@ class DiscreteChain(Chain):
         return Summation(context, self.loop, inputs.args, grid, summands)
 
     def _check_unread_states(self, context: Context) -> None:
-        """An inner loop assumes that nothing reads its last state, until that proves false."""
+        """Trace again if this step reads a last state that an inner loop has summed out.
+
+        An inner loop starts by assuming that nothing reads its last state, as that is cheaper.
+        """
         loop = self.loop
         densities = [term.whole for term in loop.terms if term is not None]
         read = set(ancestry([*densities, *(leaf.new for leaf in loop.leaves)])[1])
@@ -83,6 +112,7 @@ class DiscreteChain(Chain):
                 raise Retrace
 
     def _check(self, context: Context) -> None:
+        """Raise a `ValueError` if the step uses the sites in a way that cannot be summed out."""
         outputs = self.loop.outputs
         if self.depends(outputs.returns):
             raise ValueError(
@@ -103,20 +133,25 @@ class DiscreteChain(Chain):
             checks.check_one_scale([summand.site for summand in summands.values()])
 
     def _summands(self, context: Context, all_sites: bool = False) -> dict[int, Summand]:
-        """The terms of the sum, by the positions of their sites."""
+        """The terms of the sum, by the positions of their sites in the loop.
+
+        These are the summed-out sites and their dependent sites. With `all_sites`, sites that do
+        not depend on the chain are included too.
+        """
         summands, trace = {}, context.mode.summing_trace
         for i, site, term in scored_sites(self.loop):
-            # A site that is blocked from the trace that sums is no part of the sum.
+            # Funsor does not sum a site that `block` hides from its trace, so neither do we.
             if trace is not None and id(trace) not in site.spec.traces:
                 continue
             if all_sites or site.spec.is_summed_out or self.depends(term.whole):
-                # Unless the states decide what is dead, its pseudo-prior can stay with its site.
+                # The pseudo-prior of dead entries must join the sum if the states decide which
+                # entries are dead. Otherwise a dependent site keeps it as its own density.
                 is_whole = all_sites or site.spec.is_summed_out or self.depends(site.live)
                 summands[i] = Summand(site, term.whole if is_whole else term.live_part)
         return summands
 
     def detach(self, context: Context, loop: Loop, args: LoopArgs) -> tuple[Loop, LoopArgs]:
-        # The query's results so far are functions of the states, which `finish` tabulates.
+        # These results still depend on the states. Drop them here; `finish` takes their means.
         sites = [
             x._replace(results={}) if PROBABILITY in x.results else x for x in loop.outputs.sites
         ]
@@ -144,7 +179,10 @@ class DiscreteChain(Chain):
 
 
 def _without_density(site: Site, states_decide_liveness: bool) -> Site:
-    """A site whose density is now part of the sum."""
+    """`site` with a log density of zero, because its density is now counted in the chain's sum.
+
+    If the hidden states decide where the site is live, it has no single mask, so it loses that too.
+    """
     zeros = jnp.zeros(np.shape(site.log_prob))
     if not states_decide_liveness:
         return site._replace(log_prob=zeros)

@@ -1,4 +1,4 @@
-"""The loops whose discrete states cannot be summed out, each refused with its reason."""
+"""Checks that a loop's discrete sites can be summed out, and the errors raised if they cannot."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -46,7 +46,11 @@ def too_many_states(
     choices: dict[Var, np.ndarray],
     elements: int,
 ) -> ValueError:
-    """Why the search for states did not end. `found` counts the values that each leaf took."""
+    """The error for a search that found too many states.
+
+    `found` counts the distinct values that each leaf took. If a leaf accumulates, like a counter,
+    the error names it. Otherwise it reports an estimate of the number of states.
+    """
     growing = [
         (n, leaf.path)
         for n, leaf in zip(found, leaves, strict=True)
@@ -72,6 +76,7 @@ def sources_through_time(start: Sequence[Leaf], leaves: Sequence[Leaf]) -> set[V
 
 
 def _accumulates(graph: Graph, leaf: Leaf, leaves: Sequence[Leaf]) -> bool:
+    """Whether a leaf feeds on its own past and computes new values, rather than only copying."""
     if leaf.old not in sources_through_time([leaf], leaves):
         return False
     dependent = graph.descendants(other.old for other in leaves)
@@ -116,6 +121,7 @@ def check_independent(
 
 
 def check_one_scale(sites: Sequence[Site]) -> None:
+    """Raise unless all the sites have the same constant scale, as `TraceEnum_ELBO` requires."""
     scales = {repr(site.scale or 1.0) for site in sites}
     if len(scales) > 1 or any(leaves_of(site.scale, Var) for site in sites):
         raise ValueError(
@@ -128,7 +134,12 @@ def check_one_scale(sites: Sequence[Site]) -> None:
 def check_outer_variables(
     site: str, batch_shape: Shape, plates: frozenset[int], mode: InferenceMode
 ) -> None:
-    """A plate is multiplied out in the loop, so no outer variable may be enumerated in it."""
+    """Raise if a density depends on an outer enumerated variable that is in extra plates.
+
+    `plates` are those of the chain. The loop sums its log densities over all other plates, which is
+    wrong if the members of such a plate each have their own variable that funsor has yet to sum
+    out.
+    """
     trace = mode.summing_trace.trace if mode.summing_trace else {}
     for dim in range(-len(batch_shape), -mode.plate_rank):
         name = funsor_axis_name(dim) if batch_shape[dim] > 1 and trace else None

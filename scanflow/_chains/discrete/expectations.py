@@ -1,9 +1,23 @@
-"""Filtering, pointwise likelihoods and one-step draws, for discrete chains.
+"""Filtering, pointwise likelihoods and one-step draws for discrete chains, by forward-backward.
 
-Each is an expectation, for every entry of a site, over the states given part of the evidence: the
-terms before the entry, or all but its own. A loop takes the expectation over its own variables,
-and passes on the weight of the evidence that it used, since the loop around it may have variables
-too. The model as a whole runs in a loop of one step, so nothing else is needed.
+For each entry of a site, the step computes a quantity g(v) that depends on the discrete variables v
+of that step, including the previous state (see `terms.py`). The result is the expectation
+
+    sum over v of p(v | evidence) g(v)
+
+    query         g(v)                                  evidence
+    "filter"      the indicator of each latent value    the steps up to and including this one
+    "past"        the observation's density             all that the program reaches before it
+    "others"      the observation's density             all other entries
+    "one_step"    a new draw, for one sampled v         all that the program reaches before it
+
+p(v | evidence) is proportional to the product of the forward message, those of the step's own
+factors that are evidence and, for "others", the backward message. See Rabiner, A Tutorial on Hidden
+Markov Models and Selected Applications in Speech Recognition (1989).
+
+A loop takes the expectation over its own variables only. It also passes on the log weight of the
+evidence that it used, which an enclosing loop needs for the posterior of its own variables. The
+whole model runs inside a loop of one step, which handles the variables outside all other loops.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,12 +45,22 @@ from scanflow._sites.record import LAST_STATE, Site
 from scanflow._trace.proxies import key_for
 from scanflow._types import Array, Key
 
+# The prefix of the results that hold the evidence's log weight. The plates' axes follow it.
 _EVIDENCE = "evidence in plates"
 _CHANNELS = (PROBABILITY, LOG_DENSITY, DRAW)
 
 
 class _Estimate(NamedTuple):
-    """Every table is `(*variables, T, *inner times, channel, *batch)`."""
+    """The expectations for one site, while the variables are being summed out.
+
+    Every table has the shape `(*variables, T, *inner times, n, *batch)`, where n is the size of a
+    result for one entry. In the evidence, n is 1.
+
+    Attributes:
+        values: The quantities to average, by the name of the result.
+        evidence: The log weights that define the distribution of the remaining variables.
+        open_plates: The plates whose members have not yet been counted as evidence for each other.
+    """
 
     values: dict[str, Factor]
     evidence: list[Factor]
@@ -50,6 +74,10 @@ def with_expectations(
     sites: list[Site | None],
     last: Array | None,
 ) -> list[Site | None]:
+    """`sites`, with their results for the query averaged over this loop's discrete variables.
+
+    `last` is the value of the final-state site, if later code may read it.
+    """
     steps = _Steps(summation, list(summands.values()), last)
     covers = frozenset(summand.site.spec.name for summand in summands.values())
     sites = list(sites)
@@ -70,6 +98,8 @@ def with_expectations(
 
 
 class _Steps:
+    """The messages and factors of one loop, which the estimates of all its sites share."""
+
     def __init__(self, summation: Summation, terms: Sequence[Summand], last: Array | None) -> None:
         self._summation, self._terms, self._last = summation, terms, last
         query = summation.context.mode.query
@@ -93,7 +123,7 @@ class _Steps:
 
     @cached_property
     def _outside_chain(self) -> list[Factor]:
-        """Each step's terms that no state enters, with the step's own variables summed out."""
+        """The factors that do not depend on the state, with the local sites summed out."""
         summation = self._summation
         absorbed = {term.site.spec.name for term in summation.terms}
         plain = [
@@ -113,11 +143,14 @@ class _Steps:
         return factor._replace(table=table.cumsum(0) if inclusive else self._rest(table, [0]))
 
     def _rest(self, table: Array, axes: Sequence[int]) -> Array:
-        """For each place along `axes`, the sum over the earlier places, or over all the others."""
+        """For each position along `axes`, the sum of `table` over the earlier positions.
+
+        For the query "others", the sum is over all other positions.
+        """
         moved = jnp.moveaxis(table, axes, range(len(axes)))
         flat = moved.reshape(-1, *moved.shape[len(axes) :])
         zero = jnp.zeros_like(flat[:1])
-        # Sums from both ends, since taking a place from the total would cancel, or give NaN.
+        # Sum from both ends. Subtracting an entry from the total would lose precision, or give NaN.
         rest = jnp.concatenate([zero, flat[:-1].cumsum(0)])
         if self._kind == "others":
             rest += jnp.concatenate([lax.cumsum(flat[1:], reverse=True), zero])
@@ -125,6 +158,7 @@ class _Steps:
 
     @cached_property
     def _other_steps(self) -> list[Factor]:
+        """For each step, the evidence from earlier steps, and for "others" from later ones too."""
         factors = [self._over_steps(factor) for factor in self._outside_chain]
         if self._chain is None:
             return factors
@@ -139,7 +173,10 @@ class _Steps:
         return factors + (self._later_steps(self._chain) if self._kind == "others" else [])
 
     def _later_steps(self, chain: OverTime) -> list[Factor]:
-        """The backward messages, as a function of each step's state and choices."""
+        """The backward messages, as a function of each step's previous state and carried sites.
+
+        Their log normalisers are returned as a second factor.
+        """
         summation, carries, grid = self._summation, chain.carries, self._grid
         names, plates = (STATE, *summation.carried), summation.plates[STATE]
         sizes = (carries.count, *(len(grid.choices[name][1]) for name in summation.carried))
@@ -175,7 +212,11 @@ class _Steps:
         return [message, Factor(later, (), plates, STATE)]
 
     def filtered(self, site: Site) -> _Estimate | None:
-        """Where the new state shows the site's value, the forward pass alone filters it."""
+        """A site's filtered probabilities from the forward pass alone, or None if that fails.
+
+        This shortcut applies when the site is the loop's only summed-out one, and the state after a
+        step determines its value.
+        """
         summation, name = self._summation, site.spec.name
         if self._kind != "filter" or LAST_STATE in site.message or summation.carried != [name]:
             return None
@@ -204,10 +245,12 @@ class _Steps:
         return _Estimate({PROBABILITY: value}, evidence, plates)
 
     def _with_entry_axes(self, factor: Factor, count: int) -> Factor:
+        """Insert `count` axes of size 1 after time, for the inner times and the result's axis."""
         first = len(factor.variables) + 1
         return factor._replace(table=jnp.expand_dims(factor.table, range(first, first + count)))
 
     def estimate(self, summand: Summand) -> _Estimate:
+        """Gather the evidence for a site's entries, and average its results over each variable."""
         summation, site = self._summation, summand.site
         spec, rank = site.spec, summation.rank
         own_plates = plates_in(site.results[PROBABILITY].shape[:-1], rank)
@@ -225,7 +268,7 @@ class _Steps:
                     plates = frozenset(map(int, name.removeprefix(_EVIDENCE).split()))
                     evidence.append(factor._replace(plates=plates))
 
-        # An inner loop has taken the evidence of its own sites already.
+        # The evidence of the sites in `covers` has already been counted by an inner loop.
         inside = [x.site.spec.name in spec.covers or x is summand for x in self._terms]
         if self._kind == "filter" and not spec.covers:
             known = self._factors

@@ -1,4 +1,17 @@
-"""Tables of log densities over discrete variables, and removing variables from them."""
+"""Variable elimination on tables of log densities, with plates.
+
+A *factor* is a table with one axis for each discrete variable that it depends on. To eliminate a
+variable z, the factors f[1], ..., f[n] that depend on it are replaced by the single factor
+
+    g(other variables) = log sum over z of exp(f[1] + ... + f[n])
+
+A factor that is in more plates than z is first summed over those plates, since all their members
+share one z. So the variables in the most plates must be eliminated first. Replacing the sum over z
+by a maximum or by a random choice gives the most probable values or a posterior draw.
+
+Sources: Obermeyer et al., Tensor Variable Elimination for Plated Factor Graphs (2019); Eisner,
+Inside-Outside and Forward-Backward Algorithms Are Just Backprop (2016).
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
@@ -14,7 +27,7 @@ from scanflow._types import Array, Key
 
 
 def logsumexp(x: Array, axis: int) -> Array:
-    """With finite derivatives also where every term is minus infinity."""
+    """`log(sum(exp(x)))` along `axis`, with finite derivatives even if every term is -inf."""
     top = lax.stop_gradient(jnp.max(x, axis, keepdims=True))
     top = jnp.where(jnp.isfinite(top), top, 0)
     total = jnp.sum(jnp.exp(x - top), axis)
@@ -23,11 +36,12 @@ def logsumexp(x: Array, axis: int) -> Array:
 
 
 class Semiring:
-    """Combines the values of a variable, by their sum.
+    """The operation that removes a variable's axis from a table. This base class uses `logsumexp`.
 
     The gradient of the final result with respect to an entry of a table is then that entry's
-    posterior probability. The subclasses make it the indicator of one path instead, so that a
-    backward pass decodes any nest of loops, branches and plates.
+    posterior probability. The subclasses make the gradient the indicator of one path instead. So
+    differentiation decodes the states through any nesting of loops, branches and plates, with no
+    code for backtracking.
     """
 
     def __call__(self, x: Array, axis: int, key: Key | None) -> Any:
@@ -38,11 +52,18 @@ class Semiring:
 
 
 class Best(Semiring):
+    """Takes the maximum, as in the Viterbi algorithm. The gradient marks one most probable path."""
+
     def __call__(self, x: Array, axis: int, key: Key | None) -> Any:
         return _pick(x, x, axis)
 
 
 class Draw(Semiring):
+    """Forward filtering and backward sampling: the gradient marks a path drawn from the posterior.
+
+    The value is `logsumexp`, but its derivative is that of one term, drawn by the Gumbel-max trick.
+    """
+
     def __init__(self, key: Key, counter: Iterator[int]) -> None:
         self._key, self._counter = key, counter
 
@@ -65,11 +86,19 @@ def semiring_for(query: Query | None) -> Semiring:
 
 
 def _pick(x: Array, scores: Array, axis: int) -> Array:
+    """The entry of `x` at which `scores` is largest along `axis`."""
     return jnp.take_along_axis(x, jnp.argmax(scores, axis, keepdims=True), axis).squeeze(axis)
 
 
 class Factor(NamedTuple):
-    """One axis per variable, then batch axes, of which all factors have the same number."""
+    """A log density, tabulated over some discrete variables.
+
+    Attributes:
+        table: Of shape `(*variables, T, *batch)`. The time axis has size 1 if all steps are alike.
+            Factors that are combined have equally many axes after their variables.
+        plates: The batch axes, as negative numbers, that are plates and are not yet summed over.
+        site: The site that it comes from, or the variable whose elimination produced it.
+    """
 
     table: Any
     variables: tuple[str, ...]
@@ -87,7 +116,12 @@ class Factor(NamedTuple):
     def within(
         self, plates: frozenset[int], owner: str, plates_of: Mapping[str, frozenset]
     ) -> "Factor":
-        """The product over the plates that the variable `owner` is not in."""
+        """This factor summed over the plates that are not among `plates`, those of `owner`.
+
+        That multiplies the densities of the members that share one value of `owner`. It raises if a
+        variable of the factor is in one of the summed plates, or if the factor lacks one of
+        `plates`.
+        """
         extra = self.plates - plates
         crossing = [name for name in self.variables if plates_of[name] & extra]
         if crossing or not plates <= self.plates:
@@ -101,11 +135,12 @@ class Factor(NamedTuple):
 
 
 def plates_in(shape: Sequence[int], plate_rank: int) -> frozenset[int]:
+    """The negative indices of those of the last `plate_rank` axes whose size is not 1."""
     return frozenset(dim for dim in range(-min(plate_rank, len(shape)), 0) if shape[dim] != 1)
 
 
 def in_order_of_elimination(names: Sequence[str], plates_of: Mapping[str, frozenset]) -> list[str]:
-    """Those in the most plates first, and later ones first."""
+    """Sort variables so that those in the most plates come first. Among equals, later ones do."""
     return sorted(reversed(names), key=lambda name: -len(plates_of[name]))
 
 

@@ -1,4 +1,24 @@
-"""The forward pass of a discrete chain, in three forms that give the same numbers."""
+"""The forward algorithm for hidden Markov models, in three forms that give the same numbers.
+
+With alpha[t, k] the log weight of all the paths that are in state k after step t,
+
+    alpha[t, k] = arrival[t, k] + logsumexp over the edges e into k of
+                  (alpha[t - 1, sources[k, e]] + fixed[k, e] + varying[t, k, e])
+
+In a plain HMM, `fixed[k, i]` is the log probability of moving from state i to state k, and
+`arrival` is the log likelihood of the observations. `Trellis` gives the shapes. `alpha` has the
+shape `(*batch, K)`. It is normalised at every step, and the log normalisers add up to the evidence.
+
+1. `_step` scans in log space. It works for every trellis and semiring.
+2. `_scaled` scans on probabilities, with one matrix-vector product a step. It needs a dense
+   trellis, and a check at run time falls back to log space if underflow could matter.
+3. `_by_tree` multiplies the steps' matrices in pairs. That is K times the arithmetic in only
+   log2(T) sequential rounds, which suits a GPU.
+
+Sources: Rabiner, A Tutorial on Hidden Markov Models and Selected Applications in Speech Recognition
+(1989); Hassan, Särkkä and García-Fernández, Temporal Parallelization of Inference in Hidden Markov
+Models (2021).
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -15,9 +35,10 @@ from scanflow._predication.evaluate import run_if
 from scanflow._tuning import tuning
 from scanflow._types import Array, Key, Mask
 
-# Funsor's gradients are NaN at minus infinity.
+# Stands for log(0) in the weights that funsor gets, since its gradients are NaN at minus infinity.
 IMPOSSIBLE = -1e30
-# With every transition this likely, what underflows in one step is negligible in the next.
+# If no transition is less likely than this, relative to the likeliest, then a probability that
+# underflows in one step would have been negligible in the next.
 _LEAST_SAFE_LOG_TRANSITION = np.log(1e-15)
 
 
@@ -25,7 +46,7 @@ class Trellis(NamedTuple):
     """Log weights on the edges into each of K states. All arrays have equally many batch axes."""
 
     sources: np.ndarray  # (K, edges): the state that each edge leaves
-    fixed: Any  # (*batch, K, edges)
+    fixed: Any  # (*batch, K, edges): the part that is the same at every step
     varying: Any  # (T, *batch, K, edges), or None
     arrival: Any  # (T, *batch, K): what all edges into a state share
     active: Mask | None = None  # (T, *batch): the steps taken; the others change nothing
@@ -36,12 +57,16 @@ class Trellis(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
+        """Whether edge i into every state comes from state i, so the weights form a matrix."""
         states, edges = self.sources.shape
         return states == edges and bool((self.sources == np.arange(states)).all())
 
 
 def at_step(table: Array, step: Array | int, axis: int = 0) -> Array:
-    """One step of a table, which may differ between members. Time stays, with length 1."""
+    """One step of a table whose time is `axis`. That axis is kept, with length 1.
+
+    `step` is an array that gives each member's step, or the Python integer 0.
+    """
     if isinstance(step, int) or table.shape[axis] == 1:
         return lax.slice_in_dim(table, 0, 1, axis=axis)
     index = extend_to(with_rank(step, axis + 1 + step.ndim), table.ndim)
@@ -49,15 +74,17 @@ def at_step(table: Array, step: Array | int, axis: int = 0) -> Array:
 
 
 def without_step(active: Mask, step: Array) -> Mask:
+    """The mask `active`, of shape `(T, *batch)`, with each member's `step` set to false."""
     return active & (extend_to(jnp.arange(len(active)), active.ndim) != step)
 
 
 def as_number(bits: Sequence[Mask]) -> Array | int:
+    """The integers that have these binary digits, the most significant first."""
     return reduce(lambda number, bit: 2 * number + bit, bits, 0)  # type: ignore[arg-type, return-value]
 
 
 def enter(start: Trellis, semiring: Semiring, key: Key | None) -> Array:
-    """The log weight of each state after one step, whose edges all leave one state."""
+    """`alpha` after the first step. `start` has that one step, whose edges all leave `init`."""
     paths = start.fixed + start.arrival[0][..., None]
     return semiring(paths if start.varying is None else paths + start.varying[0], -1, key)
 
@@ -65,7 +92,12 @@ def enter(start: Trellis, semiring: Semiring, key: Key | None) -> Array:
 def forward(
     trellis: Trellis, alpha: Array, semiring: Semiring, key: Key | None
 ) -> tuple[Array, Array]:
-    """The log weight of all paths from `alpha`, and each last state's log share in it."""
+    """Run the forward algorithm from the log weights `alpha`.
+
+    Returns:
+        `total`, of shape `(*batch,)`, and the last `alpha`, normalised. Their sum is the log weight
+        of the paths that end in each state. If the semiring sums, `total` is the log evidence.
+    """
     alpha, total = _rescaled(_for_every_member(trellis, alpha), semiring)
     if not len(trellis.arrival):
         return total, alpha
@@ -75,12 +107,16 @@ def forward(
 
 
 def can_run_backwards(trellis: Trellis, semiring: Semiring) -> bool:
+    """Whether `backward` applies: it sums over one or more steps with one dense matrix."""
     is_steady = trellis.varying is None and len(trellis.arrival) > 0
     return type(semiring) is Semiring and trellis.is_dense and is_steady
 
 
 def backward(trellis: Trellis) -> Array:
-    """The log weight of all paths on from each state: a forward pass over the reversed edges."""
+    """The backward message, `(*batch, K)`: the log weight of all paths that start in each state.
+
+    It is computed as a forward pass in reversed time, with the transposed transition matrix.
+    """
     transposed = trellis._replace(
         fixed=trellis.fixed.swapaxes(-1, -2), arrival=trellis.arrival[::-1]
     )
@@ -96,7 +132,10 @@ def backward(trellis: Trellis) -> Array:
 
 
 def messages(trellis: Trellis, entry: Array) -> tuple[Array, Array]:
-    """Each state's log share after every step, the first included, and the log weight of each."""
+    """The filtered log probabilities, `(T + 1, *batch, K)`, and each step's log normaliser.
+
+    Row 0 is for `entry`, the log weights before the trellis's T steps.
+    """
     alpha, total = normalised(_for_every_member(trellis, entry))
 
     def step(alpha: Array, row: tuple) -> tuple[Array, tuple[Array, Array]]:
@@ -110,7 +149,11 @@ def messages(trellis: Trellis, entry: Array) -> tuple[Array, Array]:
 
 
 def filtered(trellis: Trellis, entry: Array, first: Array | None) -> tuple[Array, Array]:
-    """Like `messages`, with probabilities. `first` is the step that `entry` stands for."""
+    """Like `messages`, but with probabilities in place of their logarithms.
+
+    If `first` is given, `entry` is the result of that step for each member, and the trellis has the
+    step as an inactive one. The results then have T rows rather than T + 1.
+    """
 
     def in_log_space() -> tuple[Array, Array]:
         shares, totals = messages(trellis, entry)
@@ -132,6 +175,7 @@ def filtered(trellis: Trellis, entry: Array, first: Array | None) -> tuple[Array
 
 
 def _for_every_member(trellis: Trellis, alpha: Array) -> Array:
+    """Broadcast `alpha` to the full batch shape, which a scan's carry must have from the start."""
     shapes = [alpha.shape, trellis.fixed.shape[:-1], trellis.arrival.shape[1:]]
     shapes += [] if trellis.varying is None else [trellis.varying.shape[1:-1]]
     shapes += [] if trellis.active is None else [(*trellis.active.shape[1:], 1)]
@@ -141,6 +185,8 @@ def _for_every_member(trellis: Trellis, alpha: Array) -> Array:
 def _fastest_pass(
     trellis: Trellis, alpha: Array, semiring: Semiring, keys: Key | None
 ) -> tuple[Array, Array]:
+    """The last `alpha` and the sum of the log normalisers, by whichever form suits best."""
+
     def in_log_space(trellis: Trellis, alpha: Array) -> tuple[Array, Array]:
         # Recomputing a step in the backward pass keeps the memory at K numbers a step.
         step = jax.checkpoint(lambda x, row: _step(trellis, semiring, x, row), prevent_cse=False)
@@ -174,7 +220,7 @@ def _fastest_pass(
 
 
 def _transitions(trellis: Trellis) -> tuple[Array, Array]:
-    """The edges' log weights less their largest, and that."""
+    """The edges' log weights, shifted so that the largest of each matrix is 0, and the shift."""
     weights = trellis.fixed if trellis.varying is None else trellis.fixed + trellis.varying
     if trellis.varying is not None and trellis.active is not None:
         weights = jnp.where(trellis.active[..., None, None], weights, 0)
@@ -183,11 +229,13 @@ def _transitions(trellis: Trellis) -> tuple[Array, Array]:
 
 
 def _is_safe(trellis: Trellis) -> Mask:
+    """Whether the pass on probabilities is accurate: finite arrivals and no tiny transitions."""
     is_finite = jnp.isfinite(trellis.arrival.sum())
     return is_finite & jnp.all(_transitions(trellis)[0] > _LEAST_SAFE_LOG_TRANSITION)
 
 
 def _on_probabilities(trellis: Trellis, alpha: Array) -> tuple[Array, Array, Mask | None]:
+    """The arguments of `_scaled` after `alpha`: matrices, log arrival weights and the mask."""
     weights, top = _transitions(trellis)
     arrival, active = trellis.arrival + top, trellis.active
     if active is not None:
@@ -197,7 +245,12 @@ def _on_probabilities(trellis: Trellis, alpha: Array) -> tuple[Array, Array, Mas
 
 
 def _ending_with_a_step(trellis: Trellis) -> Trellis:
-    """The same chain, with its last step taken at the very end, where no share has underflowed."""
+    """An equivalent trellis, in which each member's last active step is moved to the last row.
+
+    `_filter` computes only the last row in log space. If that row were inactive, the final
+    probability of an unlikely state could already have underflowed to zero. A member that has no
+    active step gets a spurious one, so the caller must discard its result.
+    """
     assert trellis.active is not None
     length = len(trellis.active)
     last = length - 1 - jnp.argmax(trellis.active[::-1], 0)
@@ -212,11 +265,13 @@ def _ending_with_a_step(trellis: Trellis) -> Trellis:
 
 
 def normalised(alpha: Array, axis: int = -1) -> tuple[Array, Array]:
+    """Normalised log weights, and their log normaliser. Weights that are all -inf stay so."""
     total = logsumexp(alpha, axis)
     return alpha - jnp.expand_dims(jnp.where(total == -jnp.inf, 0, total), axis), total
 
 
 def _rescaled(alpha: Array, semiring: Semiring) -> tuple[Array, Array]:
+    """`alpha` shifted to stay near 0, and the shift."""
     if type(semiring) is Semiring:
         return normalised(alpha)
     shift = lax.stop_gradient(alpha.max(-1))  # the gradient must follow the one path picked
@@ -224,6 +279,7 @@ def _rescaled(alpha: Array, semiring: Semiring) -> tuple[Array, Array]:
 
 
 def _step(trellis: Trellis, semiring: Semiring, alpha: Array, row: tuple) -> tuple[Array, Array]:
+    """One step in log space, which returns the rescaled `alpha` and the shift."""
     varying, arrival, active, key = row
     origins = alpha[..., None, :] if trellis.is_dense else alpha[..., trellis.sources]
     paths = origins + trellis.fixed if varying is None else origins + trellis.fixed + varying
@@ -234,7 +290,7 @@ def _step(trellis: Trellis, semiring: Semiring, alpha: Array, row: tuple) -> tup
 
 
 def _by_tree(trellis: Trellis, alpha: Array) -> tuple[Array, Array]:
-    """Multiply neighbouring steps' matrices until one is left: log T rounds, each all at once."""
+    """Multiply the matrices of adjacent steps in pairs until one is left, in log2(T) rounds."""
     matrices = trellis.fixed + trellis.arrival[..., None]
     if trellis.varying is not None:
         matrices = matrices + trellis.varying
@@ -261,13 +317,14 @@ def _matmul(transitions: Array, vector: Array) -> Array:
 
 
 def _apply(transitions: Array, vector: Array) -> Array:
+    """A matrix-vector product, which for a few states is a sum that XLA can fuse."""
     if vector.shape[-1] <= tuning().most_states_without_matmul:
         return (transitions * vector[..., None, :]).sum(-1)
     return _matmul(transitions, vector)
 
 
 def _apply_at_all_steps(transitions: Array, vectors: Array) -> Array:
-    """XLA reduces a short last axis slowly, so a few states are added up one by one."""
+    """`_apply` outside the scan. XLA reduces a short last axis slowly, so that sum is unrolled."""
     states = vectors.shape[-1]
     if states > tuning().most_states_without_matmul:
         return _matmul(transitions, vectors)
@@ -288,8 +345,16 @@ def _if_taken(active: Mask | None, moved: Array, unmoved: Array | int) -> Array:
 def _filter(
     alpha: Array, transitions: Array, arrival: Array, active: Mask | None
 ) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
-    """The result; the probabilities before each step, after the last, and after each transition;
-    and their next weights, and the log of their sum."""
+    """The scaled forward algorithm, from a normalised `alpha`.
+
+    It returns the result of `_scaled`, and then these intermediate values:
+
+        before       (T, *batch, K)    the filtered probabilities before each step
+        after        (*batch, K)       those after the last step
+        predicted    (T, *batch, K)    the probabilities after each transition
+        weights      (T, *batch, K)    the factors that turn `predicted` into filtered probabilities
+        totals       (T, *batch)       each step's log normaliser
+    """
     top = lax.stop_gradient(arrival.max(-1, keepdims=True))
     likelihoods = jnp.exp(arrival - top)
 
@@ -310,16 +375,17 @@ def _filter(
 def _scaled(
     alpha: Array, transitions: Array, arrival: Array, active: Mask | None
 ) -> tuple[Array, Array]:
-    """The forward pass on probabilities, which needs no `exp` or `log` in its loop."""
+    """The last normalised `alpha` and the log evidence, with no `exp` or `log` inside the scan."""
     return _filter(alpha, transitions, arrival, active)[0]
 
 
 @_scaled.defjvp
 def _scaled_jvp(primals: tuple, tangents: tuple) -> tuple:
-    """Linear in the tangents, and its transpose is the classic backward pass.
+    """The tangent of the forward pass. JAX transposes it into the classic backward recursion.
 
-    The result does not depend on how each step is scaled, so the scales count as constants. The
-    transitions' tangent enters all steps at once, so their gradient is one matrix product.
+    The result does not depend on how each step is scaled, so the scales are treated as constants.
+    The tangent of the transitions is applied to all steps at once, outside the scan, so their
+    gradient is one matrix product.
     """
     _, transitions, _, active = primals
     d_alpha, d_transitions, d_arrival, _ = tangents

@@ -1,7 +1,20 @@
-"""Handing a summed-out loop on to what surrounds it: funsor, or an outer loop.
+"""Passing the result of a summed-out loop to funsor, or to an outer loop.
 
-The last state goes on as one ordinary enumerated site, the *host*, whose density is the weight of
-all the paths that end in it. Each of the loop's other discrete sites has a single value.
+Code after the loop may read its final carry, so the last state cannot always be summed out with the
+others. Instead, one of the loop's discrete sites becomes the *final-state site*. It is an ordinary
+enumerated site without a time axis, whose value k is the index of the last state, and
+
+    log_prob(k) = log of the total weight of the paths that end in state k
+
+The final carry is looked up from k. When funsor or the outer loop sums over k, together with the
+later sites that depend on it, the sum over paths is complete. If nothing reads the last state, it
+is summed out here and the site has a single value.
+
+Each of the loop's other discrete sites has a single value. Its log density is whatever part of the
+sum was left, independent of the state, when that site was eliminated.
+
+The tables of weights have the shape `(first states, last states, *batch)`. The first axis has size
+1 unless funsor enumerates the initial state outside the loop (see `starts.py`).
 """
 
 import jax
@@ -19,11 +32,12 @@ from scanflow._types import Array, Shape
 
 
 class HandOver:
-    """
+    """Runs a summation, and builds the sites and the final carry that the enclosing code sees.
+
     Attributes:
-        sites: The sites that the surroundings see in place of the summed-out ones.
+        sites: The sites that replace the summed-out ones, by name.
         carry: The state's leaves after the last step; None for one that has no value.
-        last: The host's value, if anything may read it.
+        last: The value of the final-state site, or None if the last state was summed out.
     """
 
     def __init__(self, context: Context, summation: Summation) -> None:
@@ -40,7 +54,8 @@ class HandOver:
             self.carry = [jnp.asarray(self._start) if x.old in loop.starts else y for x, y in pairs]
             return
 
-        # Funsor cannot be asked what the rest of the model will read; an outer loop checks.
+        # Under funsor, any later code may read the last state. An outer loop can see whether its
+        # step does, and if so traces again with this site in `read_last_states`.
         keeps_last = final_site is not None and (
             not summation.outer_loops
             or final_site in context.outermost.assumptions.read_last_states
@@ -68,13 +83,15 @@ class HandOver:
             return
         self.last = site.value
         is_cheaper = summation.masking(False) is not None and summation.masking(True) is None
+        # Also offer the cheaper density that suffices if no later site reads the last state. It is
+        # spread evenly over the site's values, so that funsor's sum over them restores the total.
         if not FRAMES and (loop.starts or is_cheaper):
             shared = self._weights(keeps_last=False).by_site[final_site] - np.log(weights.shape[1])
             unread = self._density(shared, jnp.zeros_like(site.value), site.log_prob.shape)
             self.sites[final_site] = site._replace(unread_log_prob=unread)
 
     def _weights(self, keeps_last: bool) -> Weights:
-        """With a first axis for the values of an enumerated first state, if there is one."""
+        """`Summation.weights`, with a new leading axis for the values of the initial state."""
         summation, starts = self._summation, self._summation.args.start
         if starts is None:
             return jax.tree.map(lambda x: x[None], summation.weights(summation.grid, keeps_last))
@@ -86,6 +103,7 @@ class HandOver:
         )
 
     def _density(self, weights: Array, value: Array, shape: Shape) -> Array:
+        """Look up `weights[initial state, value]`, and broadcast it against `shape`."""
         weights = weights.reshape(*weights.shape[:2], *_trimmed(weights.shape[2:], len(shape)))
         if weights.shape[:2] == (1, 1):
             log_prob = weights[0, 0]
@@ -96,7 +114,7 @@ class HandOver:
         return jnp.broadcast_to(log_prob, jnp.broadcast_shapes(log_prob.shape, shape))
 
     def _site(self, name: str, weights: Array) -> Site:
-        """The site `name` as the surroundings see it. Its value is an index into `weights`."""
+        """The site that replaces `name`. Its value indexes the second axis of `weights`."""
         summation, mode = self._summation, self._context.mode
         shape = summation.grid.choices[name][0].shape
         site = next(term.site for term in summation.terms if term.site.spec.name == name)
@@ -130,4 +148,5 @@ class HandOver:
 
 
 def _trimmed(shape: Shape, rank: int) -> Shape:
+    """`shape` without leading axes of size 1, but no shorter than `rank`."""
     return _trimmed(shape[1:], rank) if len(shape) > rank and shape[0] == 1 else shape

@@ -1,7 +1,8 @@
-"""A first state that funsor enumerates outside the loop.
+"""Handling an initial state that funsor enumerates outside the loop.
 
-Left in the carry, its axis would make every step K times the work. So the step is traced on one
-value of it, and the chain takes all the values in its first step alone.
+Such a value has an extra axis for its K values. If that axis stayed in the carry, every step would
+do K times the work. So the step is traced with a single value in its place, and the chain
+introduces the K values when it sums.
 """
 
 import jax
@@ -13,7 +14,12 @@ from scanflow._types import Array
 
 
 def enumerated_start(context: Context, init: Flat) -> tuple[Flat, list[int], Array | None]:
-    """`init` with one value of such a variable, the leaves that held it, and all its values."""
+    """Replace an enumerated value in `init` by zeros that lack the enumeration axis.
+
+    Returns:
+        The new `init`, the positions of the replaced leaves, and the enumerated value. If `init`
+        holds no such value, these are `init`, an empty list and None.
+    """
     trace = context.mode.summing_trace
     if trace is None or in_loop() or not context.assumptions.start_is_state:
         return init, [], None

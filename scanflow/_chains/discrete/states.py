@@ -1,12 +1,24 @@
-"""Finding the joint values that a carry can take, by running its update on symbols.
+"""Finding a discrete chain's states, by breadth-first search with symbolic execution.
 
-The state is whatever part of the carry depends on summed-out sites. Starting from `init`, the
-update runs for every choice of those sites, until no new carry appears. A number that is known
-while tracing stays a number; anything else is a symbol, and equal symbols mean equal values. So
-the order of a chain, an absorbing flag or a carried `mu[z]` need no declaring.
+The state is the part of the carry that depends on summed-out sites. A *choice* is a joint value of
+those sites in one step. Starting from `init`, the carry's update is run for every choice, until no
+new carry appears. For a binary z, the update `(a, b) -> (z, a)` from `(0, 0)` gives
 
-All elements of a plate take the same path here. They are independent, so each element of a real
-run is in one of the states found. A traced boolean is tried both ways, and looked up at run time.
+    state    carry     next if z = 0    next if z = 1
+    0        (0, 0)    0                1
+    1        (1, 0)    2                3
+    2        (0, 1)    0                1
+    3        (1, 1)    2                3
+
+A number that is known while tracing stays a number. Anything else is a symbol, and equal symbols
+mean equal values. So users need not declare the order of a chain, an absorbing flag or a carried
+`mu[z]`.
+
+A boolean in the update that is not known while tracing is a *switch*. The search tries both of its
+values, and the real one selects among the transitions at run time.
+
+The search gives all members of a plate the same choices. They are independent, so in a real run
+each member is in one of the states found.
 """
 
 import itertools
@@ -26,22 +38,27 @@ from scanflow._types import Tensor
 
 MOST_STATES = 1024
 MOST_SWITCHES = 8
-_ONE_STEP_OLDER = 2**40
+_ONE_STEP_OLDER = 2**40  # an offset that makes a symbol distinct from those of the current step
 
 
 def read_inputs(node: Node) -> list[Var]:
+    """Like `value_inputs`, but a bookkeeping node keeps its inputs, so that it can be run."""
     return node.inputs if node.has(Trait.BOOKKEEPING) else value_inputs(node)
 
 
 class Partial(NamedTuple):
-    """An array that is `known` where `symbols` is 0. Negative symbols vary in time."""
+    """A partly known array. Where `symbols` is 0, the element is that of `known`.
+
+    Any other number in `symbols` names an unknown value, and is negative if that varies between
+    steps.
+    """
 
     known: np.ndarray
     symbols: np.ndarray
 
 
 class Route(NamedTuple):
-    """One way to reach a state."""
+    """The transition by which the search first reached a state."""
 
     parent: int
     choice: int
@@ -49,12 +66,20 @@ class Route(NamedTuple):
 
 
 class StateSpace(NamedTuple):
-    """State 0 is `init`. A choice is an index into the product of the sites' values."""
+    """The result of the search. State 0 is `init`.
+
+    Attributes:
+        states: For each state, the value of each leaf.
+        following: The next state, in a table of shape `(2 ** len(switches), states, choices)`. The
+            first index is the switches as a binary number, and the last is an index into the
+            Cartesian product of the sites' values.
+        update: The nodes that compute the new state, in order.
+    """
 
     states: list[list[Partial]]
     routes: list[Route]  # for states 1, 2, ...
     switches: list[Var]
-    following: np.ndarray  # the next state, by the switches as a binary number, state and choice
+    following: np.ndarray
     update: list[Node]
 
     @property
@@ -72,16 +97,30 @@ class TooManySwitches(Exception):
 
 
 class _NewSwitch(Exception):
+    """Restarts the search, which has met a switch that it did not know of."""
+
     pass
 
 
 class Update(Protocol):
+    """The step's graph, the state's leaves, and fixed values that include their initial ones."""
+
     graph: Graph
     leaves: Sequence[Leaf]
     fixed: dict[Var, Tensor]
 
 
 class Search:
+    """The search for states. Each `Partial` is interned, so a state is a tuple of integers.
+
+    Args:
+        choices: The values that each latent input can take.
+        varying: The values of the graph that differ between steps.
+        assumed: Values to treat as known, namely the exits' masks in a step that is taken.
+        is_one_per_element: Whether a value has at most one entry for each member. Only such a
+            boolean can be a switch.
+    """
+
     def __init__(
         self,
         update: Update,
@@ -97,7 +136,8 @@ class Search:
         self._dependent = graph.descendants([*choices, *(leaf.old for leaf in leaves)])
         self._choices = choices
         self._nodes, self._sources = ancestry([leaf.new for leaf in leaves], self, read_inputs)
-        # If the state decides what is kept, two paths can keep data from different steps.
+        # If the state decides what the carry keeps, two paths can hold the same input from
+        # different steps. Its symbol must then change with its age, to tell those apart.
         self._ages = any(
             var in self._dependent
             for node in self._nodes
@@ -111,7 +151,12 @@ class Search:
         self._switches: list[Var] = []
 
     def __contains__(self, var: Any) -> bool:
-        """Whether the update takes `var` as given. A switch is sought behind its broadcasts."""
+        """Whether the search treats `var` as an input, rather than running the node behind it.
+
+        That holds for values that do not depend on the chain. But broadcasts, reshapes and
+        negations of booleans are run, so that all the forms of one condition count as a single
+        switch.
+        """
         is_broadcast = var.node and var.node.name in ("broadcast_in_dim", "reshape", "not")
         is_switch = is_broadcast and var.dtype == bool and var not in self._assumed
         return var not in self._dependent and not is_switch
@@ -134,6 +179,7 @@ class Search:
                     raise TooManySwitches from None
 
     def _explore(self, init: tuple[int, ...], choices: list[dict[Var, int]]) -> StateSpace:
+        """Search breadth-first from `init`, with every setting of the switches found so far."""
         settings = list(itertools.product((False, True), repeat=len(self._switches)))
         read = [i for i, leaf in enumerate(self._leaves) if leaf.old in self._sources]
         states, routes, rows = [init], [], []
@@ -159,6 +205,7 @@ class Search:
         return StateSpace(partials, routes, self._switches, following, self._nodes)
 
     def _update(self, env: dict[Var, int], setting: tuple[bool, ...]) -> tuple[tuple, tuple]:
+        """Run the update once, and return the new state and the value that each switch had."""
         for var in self._sources:
             if var not in self._dependent:
                 env[var] = self._decided(var, env[var], setting)
@@ -172,6 +219,7 @@ class Search:
         return tuple(env[leaf.new] for leaf in self._leaves), taken
 
     def _decided(self, var: Var, number: int, setting: tuple[bool, ...]) -> int:
+        """Replace an unknown boolean by its value in `setting`, or register it as a new switch."""
         if var.dtype != bool or not self._values[number].symbols.any():
             return number
         if var not in self._switches:
@@ -182,6 +230,7 @@ class Search:
         return self._number(np.full(var.shape, setting[self._switches.index(var)]))
 
     def _apply(self, node: Node, numbers: Sequence[int]) -> list[int]:
+        """Run one node on partly known arrays. An output that cannot be found gets new symbols."""
         if (
             node.has(Trait.PASSES_ON)
             or node.name == "stop_gradient"
@@ -206,7 +255,7 @@ class Search:
             symbols = concrete.move(node, indices, {var: x.symbols for var, x in by_var.items()})
             return list(map(self._number, known, symbols))
         if node.name == "mul" and node.has(Trait.BILINEAR) and any(is_known):
-            # `alive * z` absorbs, whatever `alive` starts as
+            # Fold x * 1 and x * 0, so that `alive * z` has few states even if `alive` is a symbol.
             factor, other = (0, 1) if is_known[0] else (1, 0)
             fits = values[other].known.shape == node.outputs[0].shape
             if fits and (values[factor].known == 1).all():
@@ -229,6 +278,7 @@ class Search:
         return self._numbers[key]
 
     def _symbol(self, var: Var, varies: bool) -> int:
+        """An array shaped like `var`, with a new symbol for each element."""
         first = self._symbols_used + 1
         self._symbols_used += var.size
         symbols = np.arange(first, first + var.size, dtype="int64").reshape(var.shape)
@@ -236,6 +286,7 @@ class Search:
         return self._number(known, -symbols if varies else symbols)
 
     def _aged(self, number: int) -> int:
+        """The value as the next step sees it. If `_ages`, its time-varying symbols are renamed."""
         known, symbols = self._values[number]
         return self._number(known, symbols - self._ages * _ONE_STEP_OLDER * (symbols < 0))
 

@@ -1,4 +1,20 @@
-"""Summing a loop's discrete sites out, down to the state after its last step."""
+"""Summing out a loop's discrete sites, by variable elimination and the forward algorithm.
+
+A site is *carried* if the carry depends on it, and *local* otherwise. With s the state before a
+step, c the values of the carried sites, and u those of the local ones, `Summation` does this:
+
+1. It finds the K states and the table of transitions `following[s, c]`.
+2. It tabulates each site's log density, as a factor of shape `(*variables, T, *batch)`.
+3. It sums out the local sites, in all steps at once:
+   w[t](s, c) = logsumexp over u of the sum of the factors.
+4. It builds a `Trellis`, in which each pair (s, c) is an edge from s to `following[s, c]` with
+   the log weight w[t](s, c).
+5. It runs the forward algorithm, which gives the log weight of each last state.
+
+The batch axes are the plates, preceded by the axes of any variables that funsor enumerates outside
+the loop. The first step is handled separately, because the initial carry is often a state that no
+later step can be in.
+"""
 
 import math
 from collections.abc import Sequence
@@ -37,11 +53,14 @@ class Summand(NamedTuple):
 
 
 class Masking(NamedTuple):
-    """Steps that data alone decide: each is taken whole, or leaves the state as it is."""
+    """A mask, independent of the hidden states, of the steps that the chain takes.
+
+    The forward pass leaves the state unchanged at the other steps.
+    """
 
     active: Var
     assumed: dict[Var, np.ndarray]  # the exits' masks in a step that is taken
-    taken: int | None = None  # how many steps all members take, if they are known to be the first
+    taken: int | None = None  # n, if all members are known to take exactly the first n steps
 
 
 class OverTime(NamedTuple):
@@ -52,17 +71,30 @@ class OverTime(NamedTuple):
     trellis: Trellis
     first: Array | None  # (*batch): which step that is, if not step 0
     has_steps: Mask | None  # whether any step is taken
-    loose: list[Factor]  # the factors that the state does not enter
+    loose: list[Factor]  # the factors that depend on neither the state nor a carried site
 
 
 class Weights(NamedTuple):
-    """Log weights, summed over time. All have one axis for the last state, and then a batch."""
+    """Log weights, summed over time, each of shape `(last states, *batch)`.
+
+    The first axis has size 1, except for the final-state site when the last state is kept.
+    """
 
     by_site: dict[str, Array]
     last_tables: list[Array]  # each leaf's value in each last state
 
 
 class Summation:
+    """The sum over the discrete sites of one run of a loop.
+
+    Attributes:
+        carried: The summed-out sites that the carry depends on.
+        plate_shape: Their broadcast shape, which has one element for each member.
+        plates: The plate axes of each summed-out site, and of `STATE`.
+        rank: The number of batch axes to which every factor is padded.
+        states: How many states a step can lead to. `unroll` sets it, for the log.
+    """
+
     def __init__(
         self, context: Context, loop: Loop, args: LoopArgs, grid: Grid, terms: Sequence[Summand]
     ) -> None:
@@ -86,17 +118,24 @@ class Summation:
 
     @cached_property
     def final_site(self) -> str | None:
-        """The site to stand for the last state. `TraceEnum_ELBO` drops one that nothing reads."""
+        """The name of the final-state site, or None if the carry depends on no summed-out site.
+
+        It prefers a site that a dependent site reads, since `TraceEnum_ELBO` drops one that nothing
+        reads.
+        """
         dependents = [term.log_density for term in self.terms if not term.site.spec.is_summed_out]
         sources = ancestry(dependents)[1]
         read = (name for name in self.carried if self.grid.choices[name][0] in sources)
         return next(read, self.carried[0] if self.carried else None)
 
     def masking(self, keeps_last: bool) -> Masking | None:
-        """How exits can mask whole steps, in place of transitions that differ at every step.
+        """The loop's exits as a mask of whole steps, or None if they cannot be treated so.
 
-        An exit after the chain's sites changes nothing but the last state, so it can be ignored
-        if nothing reads that.
+        With such a mask, all the steps taken can share one transition matrix. Without it, exits are
+        part of the state's update, and the transitions differ at every step.
+
+        An exit after the chain's sites does not change the density of its own step, only the last
+        state. So it need not prevent masking unless `keeps_last`.
         """
         masks, depths = self.loop.exits.masks, {term.site.spec.depth for term in self.terms}
         end = max(masks, default=0)
@@ -127,6 +166,7 @@ class Summation:
         return Masking(mask, assumed, count if is_prefix else None)
 
     def weights(self, grid: Grid, keeps_last: bool) -> Weights:
+        """Compute the sum. With `keeps_last`, the result has one weight for each last state."""
         if self.final_site is None:
             return Weights(self._totals(self.eliminated(grid, None)), [])
         chain = self.unroll(grid, self.masking(keeps_last))
@@ -136,7 +176,8 @@ class Summation:
             and starts_apart
             and forward.can_run_backwards(chain.trellis, self.semiring)
         ):
-            # From the end, no step but the first depends on where the chain starts.
+            # The backward message does not depend on the initial state, so it is computed only
+            # once when this function is mapped over the values of an enumerated initial state.
             weights = self.semiring(chain.entry + forward.backward(chain.trellis), -1, None)[
                 ..., None
             ]
@@ -159,6 +200,7 @@ class Summation:
         return Weights(by_site, chain.carries.last_tables)
 
     def _totals(self, factors: Sequence[Factor]) -> dict[str, Array]:
+        """Sum factors without variables over time. A single row counts once for every step."""
         totals = {
             f.site: f.table.sum(0)[None] * (self.loop.length // len(f.table)) for f in factors
         }
@@ -169,7 +211,11 @@ class Summation:
         return totals
 
     def unroll(self, grid: Grid, masking: Masking | None, is_whole: bool = False) -> OverTime:
-        """With `is_whole`, the first state is one of the trellis's, even if no step enters it."""
+        """Find the states, and build the first step's weights and the trellis of the later steps.
+
+        With `is_whole`, the initial state is one of the trellis's states even if no step leads to
+        it.
+        """
         space = self._find_states(grid, masking.assumed if masking else {})
         if masking and space.varies_in_time:  # the tables of states must follow the exits too
             masking, space = None, self._find_states(grid, {})
@@ -196,12 +242,13 @@ class Summation:
         return OverTime(carries, entry, trellis, first, has_steps, loose)
 
     def on_members(self, table: Array, var: Var) -> Array:
-        """A table of `var`, which has one number for each member, with the batch of a factor."""
+        """Reshape a table of `var`, which has one value for each member, to a factor's batch."""
         shape = element_shape(var.shape, self._switch_shape) or ()
         leading = table.ndim - len(var.shape)
         return self.padded(table.reshape(*table.shape[:leading], *shape), leading)
 
     def _find_states(self, grid: Grid, assumed: dict[Var, np.ndarray]) -> StateSpace:
+        """Run the search for states, and turn its failures into errors for the user."""
         primitive = self.context.primitive
         if any(self.plates[name] != self.plates[STATE] for name in self.carried):
             raise ValueError(
@@ -236,10 +283,11 @@ class Summation:
         return np.broadcast_shapes(self.plate_shape, *padded)
 
     def padded(self, table: Array, leading: int) -> Array:
+        """Insert axes of size 1 after the first `leading` axes, to give `rank` batch axes."""
         return jnp.expand_dims(table, range(leading, leading + self.rank - (table.ndim - leading)))
 
     def eliminated(self, grid: Grid, masking: Masking | None) -> list[Factor]:
-        """One step's factors, without the variables that the carry does not keep."""
+        """The factors of all steps, after the local sites have been summed out."""
         factors = [f for term in self.terms for f in self._factors(grid, term, masking)]
         local = [name for name in grid.choices if name not in self.carried]
         return eliminate(factors, local, self.plates, self.semiring, self._steps)
@@ -252,8 +300,13 @@ class Summation:
         return Factor(self.padded(table, len(variables) + 1), variables, plates, name)
 
     def _factors(self, grid: Grid, term: Summand, masking: Masking | None) -> list[Factor]:
+        """A term's factor and, for a summed-out site under a query, that of its dummy log-weights.
+
+        The dummy log-weights are masked where the site is dead, so their gradient is zero there.
+        """
         site, name = term.site, term.site.spec.name
-        # A term that varies through the masks alone is tabulated once, as in a step that is taken.
+        # If a term varies in time only through the exits' masks, tabulate it once with those masks
+        # true. The forward pass skips the other steps anyway.
         taken = grid.assuming(masking.assumed) if masking else grid
         is_steady = not taken.varies(term.log_density) and taken.reads_state(
             term.log_density, self.carried
@@ -293,7 +346,15 @@ class Summation:
         masking: Masking | None,
         step: Array | int | None,
     ) -> Trellis:
-        """The edges between states at every step; or those out of the first state, at `step`."""
+        """Place the factors on the edges between states.
+
+        If `step` is None, the trellis covers all steps. Otherwise it covers only that step, and has
+        only the edges that leave the initial state.
+
+        A factor that is equal on all the edges into a state goes to `arrival`. Any other goes to
+        `fixed` if it is constant in time, and otherwise to `varying`. An edge that the switches
+        rule out at a step has the weight -inf there.
+        """
         following = carries.following(from_start=step is not None)
         sources, choices, is_edge = _incoming_edges(following, carries.count)
         sizes = [len(grid.choices[name][1]) for name in self.carried]
@@ -336,7 +397,7 @@ class Summation:
         return Trellis(sources, fixed, sum(varying[1:], varying[0]) if varying else None, arrival)
 
     def in_chain(self, factors: Sequence[Factor]) -> list[Factor]:
-        """The factors that the state enters, multiplied over the plates that it is not in."""
+        """The factors that have variables, each summed over the plates that the state is not in."""
         plates, mode = self.plates[STATE], self.context.mode
         factors = [factor for factor in factors if factor.variables]
         for factor in factors:
@@ -351,13 +412,18 @@ class Summation:
 
 
 def _incoming_edges(following: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each of `count` states, the states and choices that lead to it, padded to one length."""
+    """Invert the table of transitions, to list the edges into each of `count` states.
+
+    Returns:
+        Three arrays of shape `(count, edges)`, padded to the most edges that any state has: each
+        edge's source state, its choice, and whether it is a real edge rather than padding.
+    """
     _, origins, choices = following.shape
     pairs = np.arange(origins * choices).reshape(origins, choices)
     targets, pairs = np.divmod(np.unique(following * pairs.size + pairs), pairs.size)
     sizes = np.bincount(targets, minlength=count)
     is_edge = np.arange(sizes.max()) < sizes[:, None]
-    # Padding repeats a state's first edge, so that it does not hide what all its edges share.
+    # Padding repeats a state's first edge, so a factor that is equal on the real edges stays equal.
     first = np.minimum(np.cumsum(sizes) - sizes, len(pairs) - 1)[:, None]
     padded = pairs[np.where(is_edge, first + np.arange(sizes.max()), first)]
     return padded // choices, padded % choices, is_edge

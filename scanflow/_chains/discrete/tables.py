@@ -1,4 +1,17 @@
-"""Evaluating a step for every state and choice, and the carry that each state stands for."""
+"""Tabulating the values of a step over the states, the summed-out sites and time.
+
+`Grid.tabulate` evaluates a value of the step's graph under nested `vmap`s, with an axis only for
+what the value depends on. In an HMM with K states, T steps and no plate, the log densities become
+
+    site                                            shape        axes
+    z = sample("z", Categorical(P[previous]))       (K, K, 1)    previous state, z, time
+    sample("y", Normal(mu[z]), obs=y[t])            (K, T)       z, time
+
+The value's own shape follows those axes. To evaluate anything at a state, the grid needs the carry
+that the state stands for. The search in `states.py` knows that only symbolically, so `Carries`
+computes it: one table for each leaf, of shape `(K, *leaf)`, or `(T, K, *leaf)` if it varies in
+time.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -21,12 +34,19 @@ from scanflow._predication.evaluate import Evaluation
 from scanflow._predication.nonfinite import bind_holding_nonfinite
 from scanflow._types import Array, Tensor
 
-STATE = "the previous state"
+STATE = "the previous state"  # the name of the state as a variable of a factor
 
 
 @dataclass
 class Grid:
-    """A step's inputs: over time, over states, and over each summed-out site's values."""
+    """A step's graph, with all the values that its inputs can take.
+
+    Attributes:
+        fixed: The inputs that are the same at every step, and the initial value of each leaf.
+        rows: The inputs that differ between steps, with time first.
+        choices: For each summed-out site, its latent input and the values that it can take.
+        leaves: The leaves of the carry that make up the state.
+    """
 
     graph: Graph
     fixed: dict[Var, Any]
@@ -49,6 +69,7 @@ class Grid:
         return [*(var for var, _ in self.choices.values()), *(leaf.old for leaf in self.leaves)]
 
     def assuming(self, values: Mapping[Var, np.ndarray]) -> "Grid":
+        """A copy of the grid in which these values of the graph are fixed at every step."""
         rows = {var: series for var, series in self.rows.items() if var not in values}
         return replace(self, fixed={**self.fixed, **values}, rows=rows)
 
@@ -64,15 +85,20 @@ class Grid:
         return {STATE: self.tables[0].shape[self.tables_vary] if self.tables else 1} | axes
 
     def reads_state(self, target: Var, carried: Sequence[str]) -> bool:
+        """Whether `target` depends on the previous state or on one of the sites `carried`."""
         return not self.axes_of(target).keys().isdisjoint([STATE, *carried])
 
     def varies(self, target: Var) -> bool:
+        """Whether the table of `target` differs between steps."""
         tables_vary = self.tables_vary and STATE in self.axes_of(target)
         return tables_vary or not self._sources(target).isdisjoint(self.rows)
 
     def tabulate(self, target: Var) -> tuple[Array, tuple[str, ...]]:
-        """`target` with an axis for each variable that it depends on, then one for time, of
-        length 1 if it does not vary; and the names of those variables."""
+        """The table of `target`, and the names of the variables that it depends on.
+
+        The table has the shape `(*variables, T, *target.shape)`, with 1 for T if it does not vary
+        in time.
+        """
         names, sources = tuple(self.axes_of(target)), self._sources(target)
         olds = [leaf.old for leaf in self.leaves]
         axes = [(n, olds if n == STATE else [self.choices[n][0]]) for n in names]
@@ -89,6 +115,7 @@ class Grid:
         return over_time([self.rows[var] for var in timed], arrays), names
 
     def _over(self, axes: list, arrays: dict[str, Any], known: dict, targets: list[Var]) -> Any:
+        """Evaluate `targets` under one `vmap` for each of `axes`, the first outermost."""
         if not axes:
             return self.evaluate(known, targets)
         (name, variables), *rest = axes
@@ -120,7 +147,13 @@ class Grid:
 
 @dataclass
 class Carries:
-    """The values of the state's leaves. `plate_shape` is that of the sites `names` behind them."""
+    """The value of each of the state's leaves in each state that the search found.
+
+    Attributes:
+        names: The summed-out sites that the carry depends on.
+        plate_shape: The axes along which independent chains run side by side.
+        assumed: The values that the search assumed for the exits' masks.
+    """
 
     grid: Grid
     space: StateSpace
@@ -131,7 +164,11 @@ class Carries:
 
     @cached_property
     def starts_apart(self) -> bool:
-        """Whether the first state is left for good, so that later steps need not know it."""
+        """Whether the initial state is left out of the states of later steps.
+
+        That is possible if no transition leads to it. The other states' numbers then go down by
+        one.
+        """
         is_entered = (self.space.following == 0).any()
         return not (self.is_whole or is_entered or self.space.varies_in_time)
 
@@ -141,11 +178,12 @@ class Carries:
         return len(self.space.states) - self.starts_apart
 
     def following(self, from_start: bool) -> np.ndarray:
+        """The transitions out of the initial state, or else out of the states of later steps."""
         origins = slice(1) if from_start else slice(self.starts_apart, None)
         return self.space.following[:, origins] - self.starts_apart
 
     def choice_of_each_state(self) -> np.ndarray | None:
-        """The choice that leads to each state, if the state shows it."""
+        """The choice that leads to each state, or None if several choices lead to one state."""
         following = self.space.following - self.starts_apart
         choices = np.zeros(self.count, int)
         choices[following] = np.arange(following.shape[-1])
@@ -180,8 +218,11 @@ class Carries:
         return np.array(list(itertools.product(*(self.grid.choices[n][1] for n in self.names))))
 
     def _constant_tables(self) -> list[list[Array]]:
-        """The states by their distance from the first. Known ones are written down; the others
-        are reached along their routes."""
+        """The leaves' tables, in groups by the number of steps from the initial state.
+
+        A group that the search knows in full becomes a constant. Any other is computed from the
+        group before it, by running the update along each state's `Route`.
+        """
         space, leaves = self.space, self.grid.leaves
         depths = [0]
         for route in space.routes:
@@ -201,6 +242,7 @@ class Carries:
         return levels
 
     def _follow(self, old: list[Array], choice: Tensor, switches: Tensor) -> list[Array]:
+        """Run the state's update once on real arrays, with this choice and these switches."""
         grid = self.grid.assuming(self.assumed or {})
         forced = {
             var: jnp.full(var.shape, switches[i]) for i, var in enumerate(self.space.switches)
@@ -222,7 +264,12 @@ class Carries:
         return [read(leaf.new) for leaf in grid.leaves]
 
     def _varying_tables(self) -> tuple[list[Any], list[Any]]:
-        """The tables before each step and after the last. A state takes any path to it."""
+        """The leaves' tables before each step and after the last, if states hold varying values.
+
+        A scan applies every choice to every state. All the paths into a state give it the same
+        value, so each state takes the value of its first transition from a state that is reachable
+        at that step.
+        """
         grid, space = self.grid, self.space
         _, count, choices = space.following.shape
         news, rank = [leaf.new for leaf in grid.leaves], len(self.plate_shape)
@@ -247,6 +294,7 @@ class Carries:
         return tables, last
 
     def _per_element(self, candidates: Array, which: Array) -> Array:
+        """For each state and member, the entry of `candidates` in the row that `which` names."""
         if which[0].size == 1:
             return candidates[which.ravel()]
         leading = without_trailing_ones(which.shape[1:])
@@ -257,7 +305,7 @@ class Carries:
         return jnp.take_along_axis(candidates, which, 0)
 
     def _setting(self, switches: Sequence[Array]) -> Array | int:
-        """The switches as a binary number, with the plates' axes after their first."""
+        """The switches as a binary number, of shape `(states * choices, *plates)`."""
         shapes = (element_shape(var.shape, self.plate_shape) or () for var in self.space.switches)
         return as_number(
             [x.reshape(len(x), *shape) for x, shape in zip(switches, shapes, strict=True)]
@@ -265,7 +313,7 @@ class Carries:
 
 
 def element_shape(shape: tuple[int, ...], plate_shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """`shape` lined up with the plates, if it holds at most one number for each element."""
+    """`shape` aligned with the plates' axes, or None if it holds several values for one member."""
     leading = without_trailing_ones(shape)
     for aligned in (shape, leading + (1,) * (len(plate_shape) - len(leading))):
         if fits(aligned, plate_shape):
@@ -276,7 +324,11 @@ def element_shape(shape: tuple[int, ...], plate_shape: tuple[int, ...]) -> tuple
 def select_state(
     table: Array, state: Array, batch_shape: tuple, plate_shape: tuple
 ) -> Array | None:
-    """A leaf's value in `state`, lined up with `batch_shape`; None if its axes are unclear."""
+    """A leaf's value in the state with the index `state`, from its table over all states.
+
+    The leaf's leading axes are matched with `batch_shape`, so that each member reads its own entry.
+    The result is None if they cannot be matched.
+    """
     shape = table.shape[1:]
     leading = without_trailing_ones(plate_shape)
     if leading and shape[: len(leading)] == leading and len(batch_shape) <= len(plate_shape):
@@ -294,9 +346,10 @@ def select_state(
 
 
 def in_batch(keys: Sequence[Array | int], batch_shape: tuple[int, ...]) -> tuple:
-    """An index by `keys` and then by a batch that they broadcast with.
+    """An index for a table of shape `(*key axes, *batch_shape)` that gives `table[*keys[b], b]`.
 
-    The last axes of the batch, along which no key varies, are left whole, as they may be sharded.
+    Here b runs over the batch, with which the keys broadcast. Trailing batch axes along which no
+    key varies are not indexed, because they may be sharded.
     """
     shape = jnp.broadcast_shapes(*map(jnp.shape, keys), (1,) * len(batch_shape))
     whole = min(len(shape) - len(without_trailing_ones(shape)), len(batch_shape))
