@@ -1,1 +1,1 @@
-"""Every unstable JAX name and every private NumPyro name, each behind one module."""
+"""The only modules that use unstable parts of JAX, private parts of NumPyro, or Python's frames."""

@@ -20,7 +20,7 @@ from numpyro.infer import util as infer_util
 from scanflow._compat.numpyro_internals import Handler
 from scanflow._types import Key
 
-# The functions of NumPyro that tell no handler what they want, and the locals that show it.
+# The NumPyro functions to look for on the call stack, and the local variables read from each.
 _CALLERS = {
     ("numpyro.infer.util", "get_importance_trace"): ("model", "guide"),
     ("numpyro.infer.elbo", "get_importance_trace_enum"): ("model", "guide"),
@@ -50,7 +50,10 @@ _RUNS_MANY_TIMES = ("find_valid_initial_params", "_predictive", "log_likelihood"
 
 @cache
 def check_callers(modules: frozenset[str]) -> None:
-    """Fail loudly, where a changed NumPyro would go unrecognised and get wrong numbers."""
+    """Raise if a function in `_CALLERS`, or one of its variables, is gone from these modules.
+
+    Otherwise a changed NumPyro would go unrecognised, and silently get wrong numbers.
+    """
     for (module, name), variables in _CALLERS.items():
         if module in modules:
             code = None
@@ -72,26 +75,40 @@ class DecodingRequest(NamedTuple):
 
 
 class Callers(NamedTuple):
-    """Which of NumPyro's tools are running the model. By default none is."""
+    """Which of NumPyro's tools are running the model. By default none is.
 
-    is_inference: bool = False  # any sampler, ELBO or `Predictive`
+    Attributes:
+        is_inference: Any sampler, ELBO or `Predictive`.
+        reads_elbo_term: An ELBO that uses `get_importance_trace`, and so reads a site's
+            `ELBO_TERM`.
+        is_enum_elbo: `TraceEnum_ELBO`. Unlike NUTS, it scales an enumerated sum as a whole, and
+            ignores the masks of the sites that it sums out.
+        tracks_provenance: An ELBO is finding which sites depend on non-reparameterisable latents.
+        wants_terms: `log_likelihood`, which needs each observation's density and not just the sum.
+        gibbs_states: The `condition` handlers with which a Gibbs kernel fixes latents.
+        request: The `infer_discrete` call in progress.
+        first_trace: The trace from which `initialize_model` learns the sites.
+        autoguide: While an autoguide first traces the model, that model bound to its arguments.
+        svi: The same, while `SVI.init` traces it.
+    """
+
+    is_inference: bool = False
     reads_elbo_term: bool = False
-    # `TraceEnum_ELBO` scales a sum as a whole, and unmasks summed sites; NUTS does neither.
     is_enum_elbo: bool = False
     tracks_provenance: bool = False
-    wants_terms: bool = False  # of each observation, where other callers only add them up
-    gibbs_states: tuple[Handler, ...] = ()  # `condition` handlers whose data are latents
+    wants_terms: bool = False
+    gibbs_states: tuple[Handler, ...] = ()
     request: DecodingRequest | None = None
-    first_trace: handlers.trace | None = None  # from which `initialize_model` learns the sites
-    # The model with its arguments, while an autoguide or `SVI.init` takes its first look at it.
+    first_trace: handlers.trace | None = None
     autoguide: Callable[[], object] | None = None
     svi: Callable[[], object] | None = None
 
 
 def read_callers(stack: Sequence[Handler]) -> Callers:
-    """What Python's call stack says of the run whose handlers are `stack`.
+    """Find on Python's call stack which of NumPyro's tools are running the model.
 
-    A caller counts only if one of these handlers is its own, so a run inside another is not misled.
+    Most count only if one of the handlers in `stack` is their own, so that a run nested inside
+    another is not mistaken for the outer one.
     """
     check_callers(frozenset(module for module, _ in _CALLERS if module in sys.modules))
     calls: dict[str, list[dict[str, Any]]] = {}
@@ -143,17 +160,21 @@ def read_callers(stack: Sequence[Handler]) -> Callers:
 
 
 def caller_adds_up() -> bool:
-    """Whether the `log_prob` that asks was called by NumPyro for no more than its sum."""
+    """Whether NumPyro called the current `log_prob` method only in order to sum its result.
+
+    It must be called directly from that method, since it looks exactly two frames up.
+    """
     frame = sys._getframe(2)
     is_density = frame.f_code is infer_util.compute_log_probs.__code__
     return is_density and frame.f_locals.get("sum_log_prob") is True
 
 
 class PlatesAndLoops(list):
-    """The plates of a site in nested loops. To NumPyro's check of shapes, its loops are plates too.
+    """The `cond_indep_stack` of a site in nested loops.
 
-    That check lets one leading axis go without a plate. To everyone else they must not be: time is
-    not independent, and autoguides and ArviZ look each plate up by name.
+    NumPyro's `_validate_model` lets only one leading batch axis go without a plate, so when it
+    iterates over this list it sees a plate for each loop too. Every other caller sees only the real
+    plates: time is not independent, and autoguides and ArviZ look each plate up by name.
     """
 
     loop_dims: range
@@ -168,6 +189,7 @@ class PlatesAndLoops(list):
 
 
 def with_loop_axes(plates: Sequence[object], dims: range) -> list:
+    """Return `plates` as a `PlatesAndLoops` whose loops have the batch axes `dims`."""
     stack = PlatesAndLoops(plates)
     stack.loop_dims = dims
     return stack

@@ -59,7 +59,7 @@ def now_if_possible() -> Iterator[None]:
 
 
 def _off_the_mesh() -> AbstractContextManager:
-    """The mesh of a trace may have no devices to run on."""
+    """Leave the current abstract mesh, which may have no devices to run concrete operations on."""
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
@@ -81,6 +81,7 @@ def is_integer(aval: object) -> bool:
 
 
 def row_type(series: object) -> Aval:
+    """Return the type of one row of `series`, with the sharding of its remaining axes."""
     whole = jax.typeof(series)
     sharding = whole.sharding.update(spec=jax.P(*whole.sharding.spec[1:]))
     return whole.update(shape=whole.shape[1:], sharding=sharding, weak_type=False)
@@ -99,7 +100,7 @@ class Producer(NamedTuple):
 
 
 def producer_of(tracer: Any) -> Producer | Array | None:
-    """How a tracer of `jit` came about: by an operation, as a constant, or in no known way."""
+    """Return the operation that made a `jit` tracer, or its constant value, or None if unknown."""
     eqn: Any = getattr(tracer, "parent", None)
     if hasattr(eqn, "in_tracers") and tracer.val in eqn.outvars:
         return Producer(eqn, eqn.in_tracers, eqn.outvars.index(tracer.val))
@@ -107,6 +108,7 @@ def producer_of(tracer: Any) -> Producer | Array | None:
 
 
 def bind(eqn: Equation, inputs: Sequence[object], **replaced_params: object) -> Sequence[Array]:
+    """Apply an equation's primitive to new inputs, optionally with some parameters replaced."""
     settings: dict[str, Any] = {**eqn.params, **replaced_params}
     name = BODY_PARAMETER.get(eqn.primitive.name)
     if name is not None and jax.sharding.get_abstract_mesh().explicit_axes:
@@ -121,10 +123,12 @@ def bind(eqn: Equation, inputs: Sequence[object], **replaced_params: object) -> 
 
 
 def _placed(value: Any) -> Array:
+    """Replicate `value` over the current mesh, unless it is on a mesh already."""
     return jax.sharding.reshard(value, jax.P()) if jax.typeof(value).sharding.mesh.empty else value
 
 
 def _on_mesh(body: Jaxpr) -> Jaxpr:
+    """Trace `body` again, with each input and output that has no mesh replicated over this one."""
     everywhere = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
     (jaxpr, constants), function = open_jaxpr(body), as_function(body)
     kinds: list[Any] = [var.aval for var in jaxpr.invars]
@@ -146,7 +150,10 @@ def source_line(eqn: Equation) -> str | None:
 
 
 def primitive_name(eqn: Equation) -> str:
-    """From JAX 0.12, one primitive stands for several operations, which go by their classes."""
+    """Return the name of an equation's operation.
+
+    From JAX 0.12, several operations share one primitive. Each of those is named by its class.
+    """
     name = eqn.primitive.name
     return type(eqn.params["_prim"]).__name__ if name == _HIGH_LEVEL else name
 
@@ -156,7 +163,7 @@ def dtypes_in(eqn: Equation) -> list[np.dtype]:
 
 
 def inlined_body(eqn: Equation) -> Jaxpr | None:
-    """The equations that can take the place of one, with the same derivatives."""
+    """Return a jaxpr that can replace `eqn` without changing its derivatives, or else None."""
     if eqn.primitive.name == CALL:
         return eqn.params["jaxpr"]
     if eqn.primitive.name == "device_put" and len(eqn.invars) > 1:
@@ -182,7 +189,7 @@ def inner_equations(eqn: Equation) -> Iterator[Equation]:
 
 
 def called_body(eqn: Equation) -> Jaxpr:
-    """The body of a primitive that only calls it, perhaps with derivatives of its own."""
+    """Return the jaxpr of a call-like primitive, such as `jit` or `custom_jvp_call`."""
     return eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
 
 
@@ -192,7 +199,10 @@ class ScanLayout(NamedTuple):
 
 
 def scan_layout(eqn: Equation) -> ScanLayout:
-    """Read from the ranks, since versions of JAX name these counts differently."""
+    """Count the constants and the carries of a `scan` equation.
+
+    The counts are inferred from the ranks, since versions of JAX name these parameters differently.
+    """
     body, _ = open_jaxpr(eqn.params["jaxpr"])
 
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -208,13 +218,17 @@ def open_jaxpr(body: Any) -> tuple[core.Jaxpr, Sequence[Array]]:
 
 
 def replace_body(body: Jaxpr, fn: Callable[..., object], kinds: Sequence[Aval] = ()) -> Jaxpr:
-    """A jaxpr of `fn` that can stand where `body` stood, perhaps with other types of input."""
+    """Trace `fn` to a jaxpr that can replace `body`, with the input types `kinds` if given."""
     closed = jax.make_jaxpr(fn)(*kinds or (var.aval for var in open_jaxpr(body)[0].invars))
     return closed if isinstance(body, core.ClosedJaxpr) else closed.jaxpr
 
 
 def as_function(body: Jaxpr) -> Callable[..., list[Array]]:
-    """A jaxpr as a function of its constants and then its inputs, which holds neither."""
+    """Turn a jaxpr into a function of its constants followed by its inputs.
+
+    The function holds no reference to the constants' values, so caching it does not keep them
+    alive.
+    """
     jaxpr, _ = open_jaxpr(body)
     variables = [*jaxpr.constvars, *jaxpr.invars]
     equations, results = list(jaxpr.eqns), list(jaxpr.outvars)
@@ -233,11 +247,15 @@ def as_function(body: Jaxpr) -> Callable[..., list[Array]]:
 
 
 class Incomparable(Exception):
-    """A program holds something that cannot be proved equal to its like in another."""
+    """A jaxpr has no fingerprint, because it holds something that cannot be compared safely."""
 
 
 def fingerprint(body: Jaxpr, with_derivatives: bool) -> Hashable:
-    """Equal for two programs only if they compute the same function of their constants."""
+    """Return a key that two jaxprs share only if they compute the same function of their constants.
+
+    With `with_derivatives`, their derivatives must agree too. Raises `Incomparable` if there is no
+    such key.
+    """
     jaxpr, _ = open_jaxpr(body)
     numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
@@ -281,7 +299,10 @@ def define_primitive(
     batch: Callable[..., object] | None = None,
     jvp: Callable[..., object] | None = None,
 ) -> Primitive:
-    """A primitive whose result has the type of its first operand."""
+    """Define a primitive whose result has the type of its first operand.
+
+    `jvp` is given None in the place of each symbolic zero tangent.
+    """
     primitive = Primitive(name)
     primitive.def_impl(impl)
     primitive.def_abstract_eval(lambda first, *rest, **params: first)
@@ -300,7 +321,7 @@ def zero_tangent(value: Array) -> object:
 
 
 def define_source(name: str) -> Primitive:
-    """A primitive with no operands and no implementation, of the type given as `aval`."""
+    """Define a primitive with no operands or implementation, whose type is its `aval` parameter."""
     primitive = Primitive(name)
     primitive.def_abstract_eval(lambda *, aval: aval)
     return primitive

@@ -32,6 +32,7 @@ ELBO_TERM = "log_prob"
 
 @contextmanager
 def using_stack(replacement: Sequence[Handler]) -> Iterator[None]:
+    """Replace NumPyro's stack of handlers for the duration of a `with` block."""
     saved = list(STACK)
     STACK[:] = replacement
     try:
@@ -53,10 +54,10 @@ def is_validation_error(error: ValueError) -> bool:
 
 
 def unconstrained_source(handler: Handler) -> tuple[dict, Callable[[Array, Message], Array]] | None:
-    """The unconstrained values that a handler holds, and its way of constraining one of them.
+    """Return a handler's unconstrained values and its function to constrain one, if it has them.
 
-    The handlers of `potential_energy` and `constrain_fn` would transform a whole series with the
-    support of every single step, at quadratic cost.
+    This recognises the handlers of `potential_energy` and `constrain_fn`. Left to themselves, they
+    would transform the whole series with the support of every single step, at quadratic cost.
     """
     fn: Any = getattr(handler, "substitute_fn", None)
     if is_potential(handler):
@@ -68,11 +69,12 @@ def unconstrained_source(handler: Handler) -> tuple[dict, Callable[[Array, Messa
 
 
 def constraining(values: Mapping[str, object]) -> Handler:
-    """The handler of `potential_energy`, which gives latents from their unconstrained values."""
+    """Make `potential_energy`'s handler, which constrains `values` and adds their log Jacobians."""
     return handlers.substitute(substitute_fn=partial(infer_util._unconstrain_reparam, values))
 
 
 def is_potential(handler: Handler) -> bool:
+    """Whether `handler` is the one through which `potential_energy` supplies the latents."""
     fn = getattr(handler, "substitute_fn", None)
     return isinstance(fn, partial) and fn.func is infer_util._unconstrain_reparam
 
@@ -94,15 +96,18 @@ def init_strategy_of(handler: Handler) -> InitStrategy | None:
 
 
 def arguments_of(mcmc: MCMC) -> tuple[tuple, dict]:
-    """What the model got in the last run."""
+    """Return the arguments and keyword arguments that the model got in the last run."""
     return mcmc._args, mcmc._kwargs
 
 
 def has_only_warmed_up(mcmc: MCMC) -> bool:
-    """Then its samples are those of the warm-up, or a buffer that was never filled."""
+    """Whether `mcmc` has warmed up but not sampled.
+
+    Its samples are then those of the warm-up, or a buffer that was never filled.
+    """
     if mcmc.post_warmup_state is not mcmc.last_state:
         return False
-    # To go on sampling, users make the last state the one to start from.
+    # Users also set `post_warmup_state = last_state` to go on sampling, so count the iterations.
     counts = [x.i for x in jax.tree.leaves(mcmc.last_state, _has_count) if _has_count(x)]
     return not counts or bool(np.all(np.asarray(counts[0]) <= mcmc.num_warmup))
 
@@ -134,7 +139,7 @@ def is_plate(handler: Handler) -> bool:
 
 
 def wants_enumeration(site: Message) -> bool:
-    """The test that the `enum` handler applies."""
+    """Whether NumPyro's `enum` handler would enumerate this site."""
     fn: Distribution = site["fn"]
     asked = site["infer"].get("enumerate") == "parallel"
     return asked and fn.has_enumerate_support and not site["is_observed"]
@@ -160,7 +165,7 @@ def funsor_axis_name(dim: int) -> str | None:
 
 @contextmanager
 def fresh_funsor_axes() -> Iterator[None]:
-    """Let a model run from its start while funsor is half way through another run of it."""
+    """Reset funsor's allocation of axes in a `with` block, so a run can start inside another."""
     stack = _dim_stack()
     saved = dict(vars(stack))
     vars(stack).update(vars(type(stack)()), _first_available_dim=stack.MAX_DIM + 1)
@@ -172,7 +177,7 @@ def fresh_funsor_axes() -> Iterator[None]:
 
 def axis_names(site: str, names: dict[int, str]) -> dict[str, Any]:
     """The entries of `infer` from which funsor learns what a site's batch axes are."""
-    # A site marked for enumeration must have an axis; no array has one this far left.
+    # Funsor expects an axis for a site marked for enumeration, so give it one that no array has.
     dims = {site: -100} | {name: dim for dim, name in names.items()}
     return {"dim_to_name": OrderedDict(names), "name_to_dim": dims}
 

@@ -18,7 +18,7 @@ def warn(message: str) -> None:
 
 
 def without_own_frames(trace: TracebackType | None) -> TracebackType | None:
-    """A traceback of the code outside scanflow."""
+    """Return a copy of a traceback without scanflow's frames."""
     kept = None
     for frame, line in reversed(list(traceback.walk_tb(trace))):
         if PACKAGE not in Path(frame.f_code.co_filename).parents:

@@ -1,1 +1,1 @@
-"""Evaluating code that may be dead, so that it reaches no value and no derivative."""
+"""Evaluating code that may be dead, without letting it affect any live value or derivative."""

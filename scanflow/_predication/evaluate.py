@@ -1,4 +1,26 @@
-"""Evaluating part of a graph, with the code behind each guard gated or skipped."""
+"""Evaluating part of a graph, with the code behind each guard gated or skipped.
+
+A guard (see `guards`) says that a value is needed only where a mask holds. Take
+
+    sf.break_if(x <= 0)
+    y = jnp.log(x)
+
+Tracing runs past the exit and records `guard(log(x), live)`, where `live` is `x > 0`. Masking `y`
+afterwards would not be enough: at `x = 0` the backward pass computes `0 / 0`. So everything
+upstream of the guard is evaluated in one of two forms:
+
+    log(gate(x, live))                                   # gated
+    lax.cond(live, lambda: log(gate(x, live)), zeros)    # skipped
+
+The gated form is for cheap, harmless code inside a loop, where a branch would cost more than it
+saves. In both forms `live` is a scalar that says whether any element is live. If the mask is
+element-wise, each operation also goes through `nonfinite`, which protects the live elements from
+the dead ones.
+
+The guards of one path condition form a *group* and are evaluated together. A group's *depth* is the
+number of exits before it. Along the path that takes no exit, a deeper group has a narrower mask, so
+it can reuse the values that a shallower one computed.
+"""
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -26,16 +48,18 @@ Bind = Callable[[Node, Sequence[Array]], Sequence[Array]]
 
 
 class Saved(NamedTuple):
-    """A value without derivatives that is right wherever the code at `depth` is live."""
+    """A value kept for later groups. It is valid wherever the code at `depth` is live."""
 
     value: Any
     depth: float
 
 
+# The depth of a value that was computed outside every guard, and so is valid everywhere.
 ALWAYS = -math.inf
 
 
 def is_cheap(nodes: Sequence[Node]) -> bool:
+    """Whether these nodes are safe to run on dead values, and too cheap to be worth a branch."""
     is_safe = all(node.runs_dead for node in nodes)
     return is_safe and sum(node.cost for node in nodes) < tuning().worth_a_branch
 
@@ -50,10 +74,17 @@ def is_lookup(node: Node) -> bool:
 
 
 class Evaluation:
-    """Computes `targets` from `known` values, and whatever else is asked for on the way.
+    """Evaluates values of a graph on demand, starting from the `known` ones.
 
-    Each group of guards recomputes its own inputs behind gates. Costly results are not computed
-    twice: a later group takes their values from an earlier one, and only their derivatives anew.
+    Each group of guards recomputes everything upstream of it behind its own gates, because an
+    ungated intermediate would let a NaN into the gradient. Costly results are not computed twice: a
+    later group takes their values from an earlier one, and recomputes only their derivatives.
+
+    Args:
+        targets: The values that will be requested. Every guard that is evaluated must be upstream
+            of one of them.
+        in_loop: Whether the code runs inside a loop. If not, even cheap code gets a `lax.cond`.
+        bind: Runs one node on its inputs.
     """
 
     def __init__(
@@ -69,11 +100,13 @@ class Evaluation:
         self._graph, self._in_loop = graph, in_loop
         self._env: dict[Var, Any] = graph.constants | dict(known)
         self._concrete = {v: x for v, x in known.items() if isinstance(x, np.ndarray)}
-        # Values that a group starts from. Other values in `_env` are ungated, so of no use to it.
+        # The values that a group may start from. It recomputes any other value in `_env`, since
+        # that was computed without its gates.
         self._sources = set(self._env)
         self._saved: dict[Var, Saved] = {}
         self._members: dict[Group, list[Node]] = {}
-        # Results of custom backward rules, with their derivatives, for later groups to start from.
+        # The results of `custom_vjp` calls, derivatives included. Later groups start from these, so
+        # that each backward rule runs only once.
         self._once: dict[Var, Saved] = {}
         targets = list(targets)
         self._sources.update(self._custom_results(targets, self._env))
@@ -85,7 +118,7 @@ class Evaluation:
 
     @classmethod
     def of(cls, graph: Graph, known: Mapping[Var, Any], tree: T, bind: Bind = Node.bind) -> T:
-        """`tree` with a value in the place of each `Var`. No effect is run."""
+        """Return `tree` with each `Var` replaced by its value, without calling `run_effect`."""
         template, targets = Template.split(tree, Var)
         return template.fill(cls(graph, known, targets, bind=bind)(targets))
 
@@ -94,10 +127,11 @@ class Evaluation:
         return [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in self._compute(targets)]
 
     def apply(self, bind: Bind, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
-        """Run one node, by the `bind` that suits its mask."""
+        """Run one node with `bind`. A subclass can override this to intercept nodes."""
         return bind(node, inputs)
 
     def _compute(self, targets: Sequence[Var]) -> list[Array]:
+        """Evaluate `targets` without gates, handing each guard on the way to `_run_group`."""
         nodes, _ = ancestry(targets, self._env, lambda n: () if group_of(n) else n.inputs)
         for node in nodes:
             if all(var in self._env for var in node.outputs):
@@ -125,10 +159,12 @@ class Evaluation:
             self._saved[var] = Saved(value, depth)
 
     def _run_group(self, first: Node) -> None:
+        """Evaluate the guard `first`, along with the other guards of its group that are ready."""
         group = group_of(first)
         assert group is not None
         self._run_earlier_groups(group)
-        # A member that reads another member's result waits for a run of its own.
+        # A guard that depends on another one of the group, or on an effect that has not run yet, is
+        # left for a later call.
         waiting = [node for node in self._members[group] if node.outputs[0] not in self._env]
         blocked = self._graph.descendants(node.outputs[0] for node in waiting)
         blocked |= self._graph.descendants(self._pending_effects())
@@ -145,7 +181,8 @@ class Evaluation:
         nodes, sources = ancestry(values, starts)
         branch = not (self._in_loop and is_cheap(nodes))
         if not branch:
-            # Random bits and indices need no gate before them, and XLA can then share them.
+            # Values without derivatives, such as random bits and indices, need no gate. Computing
+            # them outside the group lets XLA share them.
             inert = {v for n in nodes for v in n.outputs} - self._graph.differentiable
 
             nodes, sources = ancestry(values, starts | inert)
@@ -162,7 +199,7 @@ class Evaluation:
             self._env[node.outputs[0]] = result
 
     def _custom_results(self, values: Sequence[Var], known: Container[Var]) -> list[Var]:
-        """The results of custom backward rules that `values` differentiate, short of any guard."""
+        """Find the `custom_vjp` results that `values` differentiate through, stopping at guards."""
         if not self._graph.custom_backward:
             return []
 
@@ -173,7 +210,11 @@ class Evaluation:
         return [var for node in nodes for var in node.outputs if var in self._graph.custom_backward]
 
     def _run_earlier_groups(self, group: Group) -> None:
-        """A custom backward rule runs once, so under the widest mask that needs it."""
+        """If the graph has `custom_vjp` calls, first evaluate the groups with wider masks.
+
+        A backward rule need not be linear, so it must get its whole cotangent at once. Its call is
+        therefore evaluated under the widest mask that needs it.
+        """
         for other, members in self._members.items() if self._graph.custom_backward else ():
             is_wider = (other.depth, not other.falls_through) < (
                 group.depth,
@@ -201,6 +242,16 @@ class Evaluation:
         branch: bool,
         mask: Mask | None = None,
     ) -> list[Any]:
+        """Evaluate `nodes` from gated `sources`, and return the values of `targets`.
+
+        Args:
+            live: The scalar mask of the gates, or None if the code is certainly live.
+            group: The group being evaluated, or None for an effect.
+            branch: Whether to skip the nodes with `lax.cond` if nothing is live. The results are
+                then zeros.
+            mask: The element-wise mask, if the group has one.
+        """
+
         def enter(value: Array) -> Array:
             return value if live is None else gate(value, live)
 
@@ -255,7 +306,11 @@ class Evaluation:
         return results
 
     def _worth_sharing(self, nodes: Sequence[Node], targets: Sequence[Var]) -> list[Var]:
-        """The results of costly nodes, and where much cheap work adds up, of the last of it."""
+        """Choose the results of `nodes` that groups should share rather than recompute.
+
+        These are the results of costly nodes. Unless the nodes are cheap as a whole, they also
+        include every result that other nodes read or that is already saved.
+        """
         shared = [
             v for node in nodes if node.is_costly and not node.has_effects for v in node.outputs
         ]
@@ -280,7 +335,10 @@ class Program(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph, entry: Var | None = None, masks: Sequence[Var] = ()) -> "Program":
-        """`masks` are the scalar masks after each exit, in order; `entry` holds before them."""
+        """Find each effect's mask: that of the last exit traced before it, or else `entry`.
+
+        `masks` holds the scalar mask after each exit, in order.
+        """
 
         def mask_at(node: Node) -> Var | None:
             passed = [m for m in masks if m.node is None or m.node.position < node.position]
@@ -289,7 +347,7 @@ class Program(NamedTuple):
         return cls(graph, {node: mask_at(node) for node in graph.nodes if node.has_effects})
 
     def run(self, known: Mapping[Var, Any], tree: T, *, in_loop: bool = True) -> T:
-        """`tree` with a value for each `Var`, after running every effect."""
+        """Run every effect in order, and return `tree` with each `Var` replaced by its value."""
         template, targets = Template.split(tree, Var)
         roots = [v for n, live in self.effects.items() for v in (*n.inputs, *n.outputs, live) if v]
         evaluation = Evaluation(self.graph, known, [*targets, *roots], in_loop=in_loop)
@@ -299,6 +357,10 @@ class Program(NamedTuple):
 
 
 def call_where(live: Mask, fn: Callable[[PathCondition], Any]) -> Any:
-    """The result of `fn`, which guards it with the `PathCondition` of `live` that it is given."""
+    """Call `fn` so that the code behind its guards is evaluated only if `live` holds somewhere.
+
+    `fn` is given the `PathCondition` of `live`, and must guard its own result with it. The result
+    is unspecified where `live` is false, so the caller must mask it.
+    """
     graph, result = stage(lambda: fn(PathCondition(live, 0)))
     return Program.of(graph).run({}, result)

@@ -1,7 +1,12 @@
-"""Primitives that compute nothing, and keep dead code out of derivatives.
+"""JAX primitives that leave live values unchanged, and keep dead code out of derivatives.
 
-Masking the result of dead code is not enough: the backward pass multiplies a zero cotangent by
-a derivative that may be NaN. So every value that enters the code passes through a `gate` too.
+Masking the result of dead code is not enough: the backward pass multiplies a zero cotangent by a
+derivative that may be NaN. So every value that enters the code passes through a `gate` too, which
+is the "double where" trick applied to tangents:
+
+    gate(x, live) = x        d gate(x, live) = where(live, dx, 0)
+
+A *lane* is one index along an axis that `vmap` maps over.
 """
 
 from collections.abc import Sequence
@@ -17,37 +22,50 @@ from scanflow._types import Array, Mask
 
 
 def gate(value: Array, live: Mask) -> Array:
-    """`value`, with its derivatives of every order cut unless the scalar `live` holds."""
+    """Return `value`, with its derivatives of every order zeroed unless the scalar `live` holds."""
     has_derivatives = jax_internals.is_tracer(value) and not jax_internals.is_ref(jax.typeof(value))
     # Under `vmap`, the bits of some kinds of key depend on the other lanes, which a gate changes.
     return _gate_p.bind(value, live) if has_derivatives and not is_key(value) else value
 
 
 def any_lane(live: Mask) -> Mask:
-    """The scalar `live`; under `vmap`, whether it holds anywhere, so `lax.cond` still branches."""
+    """Return the scalar `live`, or under `vmap`, whether it holds in any lane.
+
+    The result is never batched, so a `lax.cond` on it stays a branch and does not become a
+    `select`.
+    """
     return _any_lane_p.bind(live)
 
 
 def any_live(mask: Mask) -> Mask:
+    """Reduce `mask` to a scalar that says whether any element is live."""
     return mask.reshape(()) if mask.size == 1 else as_bookkeeping(mask.any())
 
 
 def as_bookkeeping(mask: Mask) -> Mask:
-    """`mask`, marked as one that combines elements but changes no live element's value."""
+    """Mark a value that combines elements, but only in order to handle the dead ones.
+
+    No live element's result depends on it, so the analyses that prove elements independent can
+    disregard it. The value itself is unchanged.
+    """
     return _any_live_p.bind(mask)
 
 
 def reuse(known: Any, recomputed: Array) -> Array:
-    """The value of `known` with the derivatives of `recomputed`, whose own value is never used."""
+    """Return the value of `known` with the derivatives of `recomputed`.
+
+    The value of `recomputed` is never used, so XLA drops whatever its derivatives do not need.
+    """
     return _reuse_p.bind(lax.stop_gradient(known), recomputed)
 
 
 def first_live(rows: Array, live: Mask) -> Array:
-    """The first row for which `live` holds, without derivatives."""
+    """Return the first row for which `live` holds, with its gradient stopped."""
     rows = lax.stop_gradient(rows)
     if jax.device_count() == 1:
         return lax.dynamic_index_in_dim(rows, jnp.argmax(live), keepdims=False)
-    # An index would gather rows that are spread over devices, where a sum only adds one up.
+    # If the rows are sharded, indexing would gather them all on each device. A masked sum
+    # communicates only one row.
     numbers = jnp.arange(len(live))
     is_first = numbers == where(live, numbers, len(live) - 1).min()
     return zero_unless(extend_to(is_first, rows.ndim), rows).sum(0).astype(rows.dtype)
@@ -59,9 +77,10 @@ def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any
 
 
 def _gate_batch(args: Sequence[Any], axes: Sequence[Any]) -> tuple[Any, Any]:
-    """Dead lanes repeat the inputs of a live one, so their derivatives are finite.
+    """Give dead lanes the inputs of a live lane, so that their derivatives are finite.
 
-    Cutting lane by lane instead would copy each shared input, a weight matrix say, per lane.
+    The gate itself then needs only the unbatched `live.any()`. Gating lane by lane would instead
+    batch each shared input, copying a weight matrix, say, once per lane.
     """
     (value, live), (axis, live_axis) = args, axes
     if live_axis is None:

@@ -26,23 +26,34 @@ _guard_p = jax_internals.define_primitive("scanflow_guard", lambda value, *_, **
 
 @dataclass(frozen=True, eq=False)
 class PathCondition:
-    """A point in a function: where the code is live, and how many exits precede it."""
+    """The condition under which a point in a traced function is reached.
 
-    mask: Mask | None  # None when certainly live
+    Attributes:
+        mask: Where the code is live, or None if it certainly is everywhere.
+        depth: How many exits precede the point.
+        falls_through: Whether all later code is live only where this point is, so that it may reuse
+            the values computed here. It is false for the path that an exit takes.
+        identity: Tells the guards of this condition from those of any other.
+    """
+
+    mask: Mask | None
     depth: int
-    # False for the path that an exit takes: later code is not live only where this one is.
     falls_through: bool = True
     identity: int = field(default_factory=itertools.count().__next__)
 
     def as_a_whole(self) -> "PathCondition":
-        """The same point, for code whose dead elements need no care of their own."""
+        """Return this condition with its mask reduced to a scalar.
+
+        This suits code that is already safe at dead elements, and needs no element-wise protection.
+        """
         mask = None if self.mask is None else any_live(self.mask)
         return PathCondition(mask, self.depth, self.falls_through)
 
     def guard(self, tree: T, keep: bool = False) -> T:
-        """`tree`, with unspecified values where no element is live.
+        """Mark the arrays of `tree` as needed only where the mask holds.
 
-        With `keep`, dead values are the ones written if they are cheap to compute, and else zeros.
+        If no element is live, their values are unspecified. With `keep`, they are instead what the
+        code computes if that is cheap, and zeros otherwise.
         """
         if self.mask is None:
             return tree
@@ -62,31 +73,34 @@ class Group:
 
 
 def group_of(node: Node | None) -> Group | None:
+    """Return the group of a guard node, or None for any other node."""
     return node.eqn.params["group"] if node is not None and node.name == _guard_p.name else None
 
 
 def guard_like(node: Node, value: Tensor, mask: Tensor) -> Array:
-    """`value` under the guard `node` of another graph, with this mask."""
+    """Guard `value` with `mask`, in the same group as the guard `node` of another graph."""
     group = node.eqn.params["group"]
     condition = PathCondition(jnp.asarray(mask), group.depth, group.falls_through, group.identity)
     return condition.guard(jnp.asarray(value), is_kept(node))
 
 
 def is_kept(node: Node) -> bool:
+    """Whether a guard node was made with `keep=True`."""
     return node.eqn.params["keep"]
 
 
 class GuardOutputs:
-    """The container of all values that come out of a guard."""
+    """Contains every output of a guard. Passing it to `ancestry` stops the search at guards."""
 
     def __contains__(self, var: Any) -> bool:
         return group_of(var.node) is not None
 
 
 def drop_needless_guards(graph: Graph, result: Any) -> Any:
-    """Remove the guards on harmless code from `graph`, and return `result` without them.
+    """Remove the guards on harmless code from `graph` in place, and return `result` without them.
 
-    A guard makes its value depend on the mask, which can hide that a carry needs no loop.
+    Code is harmless if it is a few cheap operations whose derivatives cannot be NaN. A guard makes
+    its value depend on the mask, which can hide the fact that a carry needs no loop.
     """
     aliases: dict[Var, Var] = {}
     for node in graph.nodes:

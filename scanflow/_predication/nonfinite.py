@@ -1,12 +1,24 @@
-"""Derivatives that hold non-finite values constant.
+"""Keeping the NaNs of dead elements out of derivatives, under an element-wise mask.
 
-Under an element-wise mask the elements of one array share each operation and may read each
-other, so a dead element's NaN can be neither skipped nor replaced. Every value stays exactly as
-computed, and only the derivative through a non-finite one is cut.
+Suppose `y = jnp.log(a * x)`, with a scalar parameter `a` and data `x = [2, nan]`, of which only the
+first element is live. The cotangent of `y` is `[1, 0]`, but the gradient of `a` sums over both
+elements, and `0 * nan` is NaN. The dead element cannot be skipped, since the whole array goes
+through each operation. In general it cannot be replaced either, since live elements may read it.
 
-That leaves operations whose derivative is infinite at a finite value, as that of `sqrt` is at 0, or
-that need not end. Where the graph proves that no live element reads a dead one through such an
-operation, the dead elements of its operands are replaced.
+So `bind_holding_nonfinite` computes each value as written, and treats the non-finite ones as
+constants when it differentiates. For an element-wise operation `f` that is
+
+    f(where(isfinite(x) & isfinite(f(x)), x, stop_gradient(x)))
+
+Other operations take their value from the real operands, and their derivatives from a copy in which
+the non-finite entries are replaced.
+
+That leaves operations whose derivative is infinite at a finite value, as that of `sqrt` is at 0,
+and loops that may never end. Where the graph proves that no live element reads a dead one through
+such an operation, `bind_for_live_elements` replaces the dead elements of its operands.
+
+The mask has one axis for each axis of elements, such as `(N,)` for a plate of size N. An operand
+may have those axes anywhere in its shape, and `Graph.elements` records where.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,7 +42,12 @@ def bind_for_live_elements(
     live: Mask,
     elements: Mapping[int, Mapping[Node, list[int | None]]],
 ) -> Sequence[Array]:
-    """Run `node` under an element-wise mask. `elements` is that mask's part of `Graph.elements`."""
+    """Run `node` under the element-wise mask `live`, with safe operands at its dead elements.
+
+    `elements` is this mask's entry of `Graph.elements`. `elements[axis][node][i]` is the axis of
+    operand `i` that corresponds to `axis` of the mask, or None if it has none. A node is listed
+    only if it provably treats each element separately.
+    """
     is_smooth = node.has(Trait.STEADY) or (node.has(Trait.BILINEAR) and node.name != "div")
     has_derivatives = any(map(is_float, node.outputs)) and any(map(jax_internals.is_tracer, inputs))
     places = [
@@ -46,6 +63,7 @@ def bind_for_live_elements(
             for x, own in zip(inputs, axes, strict=True)
         ]
         return bind_holding_nonfinite(node, safe, live)
+    # A point at which the function and its derivative are finite.
     regular = 2 if node.name in ("acosh", "zeta") else 0.5
     safe = [
         where(_lined_up(live, own, x.ndim), x, regular) if own and is_float(x) else x
@@ -60,7 +78,10 @@ def bind_for_live_elements(
 
 
 def _lined_up(live: Mask, axes: Mapping[int, int], rank: int) -> Mask:
-    """`live` with some of its axes at their places in an array, and any of it along the others."""
+    """Reshape `live` to broadcast against an array of this rank.
+
+    `axes` maps axes of the mask to axes of the array. The mask's other axes are reduced with `any`.
+    """
     others = [axis for axis in range(live.ndim) if axis not in axes]
     is_whole = all(live.shape[axis] == 1 for axis in others)
     live = live.squeeze(others) if is_whole else as_bookkeeping(live.any(others))
@@ -68,7 +89,7 @@ def _lined_up(live: Mask, axes: Mapping[int, int], rank: int) -> Mask:
 
 
 def _like_a_live_element(value: Array, live: Mask, axes: Mapping[int, int]) -> Array:
-    """`value`, in which each dead element repeats the first live one."""
+    """Return `value` with each dead element replaced by a copy of the first live one."""
     mask, front = _lined_up(live, axes, np.ndim(value)), range(len(axes))
     places = sorted(axes.values())
     rows = jnp.moveaxis(value, places, front)
@@ -79,7 +100,11 @@ def _like_a_live_element(value: Array, live: Mask, axes: Mapping[int, int]) -> A
 def bind_holding_nonfinite(
     node: Node, inputs: Sequence[Array], live: Mask | None = None
 ) -> Sequence[Array]:
-    """Run `node`. With the mask `live`, no loop in it waits for a dead element's NaN."""
+    """Run `node`, treating non-finite values as constants in its derivatives.
+
+    If `live` is given and the node is not safe to run on dead values, the non-finite dead elements
+    of its operands are replaced first. A `while` loop might otherwise never end on them.
+    """
     floats = [i for i, var in enumerate(node.inputs) if is_float(var)]
     if live is not None and not node.runs_dead:
         inputs = [_without_padding(x, live) if i in floats else x for i, x in enumerate(inputs)]
@@ -109,7 +134,10 @@ def bind_holding_nonfinite(
 
 
 def _without_padding(value: Array, live: Mask) -> Array:
-    """`value`, in which each dead element that is not all finite repeats a live one."""
+    """Replace each dead element of `value` that has a non-finite entry with the first live one.
+
+    The elements must be on the leading axes. Otherwise `value` is returned unchanged.
+    """
     live = live.reshape(without_trailing_ones(live.shape))
     if jnp.shape(value)[: live.ndim] != live.shape:
         return value
@@ -127,6 +155,11 @@ def _keeps_shape(node: Node) -> bool:
 def _cut_elements(
     node: Node, inputs: Sequence[Array], floats: Sequence[int], trust_infinities: bool
 ) -> Sequence[Array]:
+    """Run an element-wise node, stopping gradients where its result or an operand is not finite.
+
+    With `trust_infinities` only the result is checked, since a custom derivative rule may handle an
+    infinite operand correctly.
+    """
     traced = [i for i in floats if jax_internals.is_tracer(inputs[i])]
     if node.name == "mul" and len(traced) == 1 and not node.inputs[1 - traced[0]].shape:
         return node.bind(inputs)  # scaling by a number is linear
@@ -140,6 +173,7 @@ def _cut_elements(
 
 
 def _bind_with_safe_bodies(node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
+    """Run a `scan`, `cond` or `remat`, with `bind_holding_nonfinite` applied inside its bodies."""
     parameter = jax_internals.BODY_PARAMETER[node.name]
     bodies = node.eqn.params[parameter]
     safe = tuple(map(_safe_body, bodies)) if isinstance(bodies, tuple) else _safe_body(bodies)

@@ -16,10 +16,20 @@ from scanflow._types import Array, Key, Mask
 
 
 class SiteDistribution(Distribution):
-    """All entries of a site: the user's distribution at live ones, and the rule for dead ones.
+    """The distribution of all the entries of a site, live and dead.
 
-    The density of the site's own value was computed with the step, where dead work is skipped.
-    Any other value is scored from the stored parameters.
+    A live entry has the user's distribution. A dead one has the pseudo-prior if the site is latent,
+    and a log density of 0 if it is observed.
+
+    Attributes:
+        entries: The user's distribution, inside the layers of its loops, exits and branches.
+        live: The mask of the live entries, or None if all are live.
+        own_value: The site's value in the trace.
+        own_log_prob: The log density of `own_value`, which was computed with the step, where dead
+            work is skipped. `log_prob` returns it when given that very array, and scores any other
+            value from the stored parameters.
+        own_total: The sum of `own_log_prob`, if it was found more cheaply. `log_prob` returns it
+            instead when NumPyro is about to take that sum.
     """
 
     pytree_data_fields = ("entries", "live", "_support", "own_value", "own_log_prob", "own_total")
@@ -63,7 +73,7 @@ class SiteDistribution(Distribution):
         return where(self.live, log_prob, self._pseudo_prior.log_prob(value, ~self.live))
 
     def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
-        """Draws of each entry given the recorded steps before it, not a new run of the loop."""
+        """Draw each entry given the recorded steps before it. This does not run the loop again."""
         key, dead_key = jax.random.split(key)
         value = self.entries.sample(key, sample_shape)
         if self.live is None:
@@ -102,7 +112,7 @@ class SiteDistribution(Distribution):
         return each_entry(self.entries, lambda fn: _plain(fn).mode)
 
     def __getattr__(self, name: str) -> Any:
-        """An array that the user's distribution has, such as `loc` or `probs`, with time first."""
+        """Look up an array of the user's distribution, such as `loc`, stacked with time first."""
 
         def read(fn: Distribution) -> Any:
             value = getattr(unwrapped(fn), name, None)
@@ -119,12 +129,12 @@ class SiteDistribution(Distribution):
 
 
 def entries_of(fn: Distribution) -> Distribution:
-    """The user's distribution at every entry of a traced site, as `each_entry` takes it."""
+    """Return the layered distribution inside a traced site's `fn`, for use with `each_entry`."""
     return fn.entries if isinstance(fn, SiteDistribution) else fn
 
 
 def _plain(fn: Distribution) -> Distribution:
-    """`fn` without the plates and masks around it, which offer no more than a density."""
+    """Strip the `expand` and `mask` wrappers from `fn`, which do not forward `cdf` or `mode`."""
     while type(fn) in (ExpandedDistribution, MaskedDistribution):
         fn = fn.base_dist
     return fn
@@ -132,9 +142,10 @@ def _plain(fn: Distribution) -> Distribution:
 
 @functools.cache
 def named(family: str) -> type[SiteDistribution]:
-    """A subclass named after the user's class, which is how NumPyro's tools label a site."""
+    """Return a subclass named after the user's class, as NumPyro's tools label sites by class."""
     return type(family, (SiteDistribution,), {})
 
 
 def _blank(family: str) -> SiteDistribution:
+    """Make an empty instance for unpickling. Pickle cannot look up the classes made by `named`."""
     return object.__new__(named(family))

@@ -1,4 +1,27 @@
-"""The laws of an event that is partly missing: of the part that is there, and of the rest."""
+"""Marginal and conditional distributions of an event with some coordinates missing.
+
+`Marginal` scores the observed coordinates, and `Completion` is the distribution of the missing ones
+given those. Both are trivial for independent coordinates. The multivariate normal and Student t,
+with location `m` and scale matrix `S = L L^T`, need some algebra.
+
+The missing coordinates differ between entries, so they cannot be sliced out under `jit`. With `M =
+diag(~missing)`, they are instead made independent, with unit scale and zero residual:
+
+    C = M S M + (I - M)        r = M (y - m)        d = r^T C^-1 r
+
+`C` has the determinant of the observed block of `S`, and `d` is the squared Mahalanobis distance of
+the `k` observed coordinates. For the normal, the marginal log density is therefore
+
+    -(d + k log(2 pi) + log det C) / 2
+
+A conditional draw corrects a joint draw `e ~ N(0, S)` by regression (Matheron's rule):
+
+    x = m + e + S C^-1 (r - M e)
+
+For the Student t, `e` is first multiplied by `sqrt((df + d) / u)`, where `u ~ Chi2(df + k)`.
+
+Values and `missing` have shape `(..., D)`, and the matrices `(..., D, D)`.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +41,13 @@ _ELLIPTICAL = (dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.Mul
 
 
 def has_marginals(fn: Distribution) -> bool:
+    """Whether the exact marginal of any subset of the coordinates of `fn` is available."""
     core = unwrapped(fn)
     return not core.event_shape or type(core) in _ELLIPTICAL
 
 
 def _indexes_by_value(fn: Distribution) -> bool:
-    """Whether it is a Categorical, or inflates or mixes one."""
+    """Whether `log_prob` uses the value as an index, as a Categorical's does."""
     core = unwrapped(fn)
     if isinstance(core, ZeroInflatedProbs):
         return _indexes_by_value(core.base_dist)
@@ -33,21 +57,25 @@ def _indexes_by_value(fn: Distribution) -> bool:
 
 
 def as_support_type(fn: Distribution, value: Array) -> Array:
-    """Categories stored as floats, as integers. What is no whole number leaves the support."""
+    """Cast categories stored as floats to integers, so that `log_prob` can index with them.
+
+    A NaN or a fraction becomes -1, which is outside the support. The values of other distributions
+    are returned unchanged.
+    """
     if not _indexes_by_value(fn) or not jnp.issubdtype(value.dtype, jnp.floating):
         return value
     return where(value == jnp.floor(value), value, -1).astype(int)
 
 
 def observed_factor(scale_tril: Array, missing: Mask) -> Array:
-    """The Cholesky factor of a covariance in which the missing coordinates are standard, alone."""
+    """Return the Cholesky factor of the covariance, with missing coordinates made standard."""
     rows = where(missing[..., None], 0, scale_tril)
     covariance = jnp.einsum("...ik,...jk->...ij", rows, rows, precision="highest")
     return jnp.linalg.cholesky(covariance + missing[..., None] * jnp.eye(missing.shape[-1]))
 
 
 def _distance(core: Distribution, value: Array, missing: Mask) -> tuple[Array, Array, Array]:
-    """The observed part's residual, its Cholesky factor, and its squared Mahalanobis length."""
+    """Return the residual `r`, the Cholesky factor of `C`, and the squared distance `d`."""
     residual = where(missing, 0, where(missing, 0, value) - core.loc)
     factor = observed_factor(core.scale_tril, missing)
     factor = jnp.broadcast_to(factor, residual.shape + residual.shape[-1:])
@@ -56,7 +84,10 @@ def _distance(core: Distribution, value: Array, missing: Mask) -> tuple[Array, A
 
 
 def _marginal_log_prob(core: Distribution, value: Array, missing: Mask) -> Array:
-    """With the batch shape of `core`, which has no wrappers."""
+    """Return the log density of the observed coordinates under the unwrapped distribution `core`.
+
+    There is one term for each event of `core`, so one for each coordinate if it is univariate.
+    """
     if not core.event_shape:
         shape = jnp.broadcast_shapes(core.batch_shape, value.shape)
         valid = with_valid_parameters(core, jnp.broadcast_to(~missing, shape))
@@ -73,7 +104,7 @@ def _marginal_log_prob(core: Distribution, value: Array, missing: Mask) -> Array
 
 
 def complete(fn: Distribution, value: Array, missing: Mask, key: Key) -> Array:
-    """`value`, with its missing coordinates drawn from `fn` given the others."""
+    """Return `value` with its missing coordinates drawn from `fn`, given the others."""
     core = unwrapped(fn)
     shape = jnp.broadcast_shapes(fn.shape(), value.shape)
     if type(core) not in _ELLIPTICAL:
@@ -86,14 +117,17 @@ def complete(fn: Distribution, value: Array, missing: Mask, key: Key) -> Array:
     if isinstance(core, dist.MultivariateStudentT):
         chi_square = dist.Chi2(jnp.broadcast_to(core.df + (~missing).sum(-1), distance.shape))
         noise *= jnp.sqrt((core.df + distance) / chi_square.sample(scale_key))[..., None]
-    # A joint draw, moved by its regression on how far it is from the observed part.
+    # Matheron's rule: shift the joint draw by the regression on its error at the observed part.
     weights = cho_solve((factor, True), where(missing, 0, residual - noise)[..., None])
     shift = jnp.einsum("...ik,...jk,...jl->...i", tril, tril, weights, precision="highest")
     return where(missing, core.loc + noise + shift, value)
 
 
 class Marginal(Wrapper):
-    """Scores only the coordinates that are not `missing`. Without exact marginals, gives NaN."""
+    """Scores only the coordinates that are not `missing`.
+
+    If `base_dist` has no exact marginals, an event with any missing coordinate scores NaN.
+    """
 
     pytree_data_fields = ("base_dist", "missing")
 
@@ -116,7 +150,11 @@ class Marginal(Wrapper):
 
 
 class Completion(Distribution):
-    """The missing coordinates of `data` given the others, which are dead, with a pseudo-prior."""
+    """The distribution of the missing coordinates of `data`, given the observed ones.
+
+    A value has the shape of the whole event. Its coordinates at the observed positions are unused,
+    so they count as dead and are scored by a pseudo-prior.
+    """
 
     pytree_data_fields = ("marginal", "data")
 

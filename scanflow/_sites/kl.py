@@ -1,4 +1,9 @@
-"""Analytic KL divergences between sites, entry by entry, for `TraceMeanField_ELBO`."""
+"""Analytic KL divergences between sites, entry by entry, for `TraceMeanField_ELBO`.
+
+Importing this module registers rules with NumPyro's `kl_divergence`. They take the layers off both
+distributions (see `layers`), and apply NumPyro's own rule to each step and branch. The result has
+the site's batch shape.
+"""
 
 import copy
 from collections.abc import Callable
@@ -20,7 +25,7 @@ from scanflow._types import Array
 
 
 def _site_kl(q: Distribution, p: Distribution) -> Array:
-    """Analytic where both are live; elsewhere the difference of the densities of the draw."""
+    """Return the analytic KL where both are live, and `log q - log p` of the draw elsewhere."""
     sites = [fn for fn in (q, p) if isinstance(fn, SiteDistribution)]
     analytic = _kl(entries_of(q), entries_of(p))
     masks = [site.live for site in sites if site.live is not None]
@@ -31,6 +36,7 @@ def _site_kl(q: Distribution, p: Distribution) -> Array:
 
 
 def _kl(q: Distribution, p: Distribution) -> Array:
+    """Return the KL of two layered distributions, which is 0 at entries where either is dead."""
     for fn, against in ((q, lambda part: _kl(part, p)), (p, lambda part: _kl(q, part))):
         if isinstance(fn, Branched):
             return add_up(map(against, fn.options))
@@ -49,6 +55,8 @@ def _kl(q: Distribution, p: Distribution) -> Array:
 
 
 def _where_reached(fn: Reached, against: Callable[[Distribution], Any]) -> Array:
+    """Return `against(fn.base)` where `fn` is live, and 0 with zero derivatives elsewhere."""
+
     def divergence(condition: PathCondition) -> Array:
         base = with_valid_parameters(fn.base, fn.live) if fn.live.size > 1 else fn.base
         return condition.guard(against(base))
@@ -57,7 +65,11 @@ def _where_reached(fn: Reached, against: Callable[[Distribution], Any]) -> Array
 
 
 def _by_step(fn: Distribution) -> tuple[Any, Any, Callable[[Any], Distribution]]:
-    """The arrays of a distribution over a series, their time axes, and a maker of one step."""
+    """Split a distribution over a series into steps, for `vmap`.
+
+    Returns its arrays, their `in_axes`, and a function that builds one step's distribution from one
+    row of the arrays. If `fn` is not `Stacked`, its first axis is taken to be time.
+    """
     if isinstance(fn, Stacked):
         return list(fn.leaves), list(fn.axes), fn.template.fill
     base = fn
@@ -82,7 +94,7 @@ def _by_step(fn: Distribution) -> tuple[Any, Any, Callable[[Any], Distribution]]
 
 
 def _total_kl(q: Distribution, p: Distribution) -> Array:
-    """For `TraceEnum_ELBO`, which is shown each site of a loop summed over time."""
+    """Return the KL summed over time, which is how `TraceEnum_ELBO` sees the sites of a loop."""
     totals = [fn for fn in (q, p) if isinstance(fn, Total)]
     wholes = [fn.like if isinstance(fn, Total) else fn for fn in (q, p)]
     if len(totals) < 2 or any(fn is None for fn in wholes):

@@ -1,5 +1,10 @@
 """A site's distribution, wrapped once for each loop, exit and branch around it.
 
+A loop adds `Stacked`, a mask adds `Reached`, and branches that share a site add `Branched`. So a
+normal site that both branches of an `sf.cond` hold, inside an `sf.scan`, has the distribution
+
+    Stacked(Branched([Reached(Normal(...), pred), Reached(Normal(...), ~pred)]))
+
 Each layer keeps the distribution of one step or branch as the user built it, so it works for any
 class, and it never has to guess which axis of a parameter is time.
 """
@@ -36,7 +41,13 @@ from scanflow._types import Array, Key, Mask
 
 
 class Stacked(Distribution):
-    """One distribution per step. A parameter that does not vary in time is stored once."""
+    """One distribution per step, with time as the first batch axis.
+
+    Attributes:
+        template: One step's distribution, with its arrays taken out.
+        leaves: Those arrays. One that varies is stacked over time, and any other is stored once.
+        axes: For each leaf, 0 if it is stacked and otherwise None, as in `vmap`'s `in_axes`.
+    """
 
     pytree_data_fields = ("leaves",)
     pytree_aux_fields = ("template", "axes")
@@ -98,6 +109,7 @@ class Branched(Distribution):
         super().__init__(shape, options[0].event_shape)
 
     def choose(self, values: Sequence[Array]) -> Array:
+        """Given one value per branch, select at each entry the value of the branch taken."""
         masks = [with_event_axes(option.live, len(self.event_shape)) for option in self.options]
         return first_where(masks, values)
 
@@ -109,11 +121,12 @@ class Branched(Distribution):
 
 
 def with_event_axes(mask: Mask, event_rank: int) -> Array:
+    """Append `event_rank` axes of size 1 to a batch mask, so that it broadcasts against values."""
     return extend_to(mask, np.ndim(mask) + event_rank)
 
 
 def first_where(masks: Sequence[Mask], values: Sequence) -> Array:
-    """The value whose mask holds, and the first one where none does."""
+    """Select the value whose mask holds, or the first value where none does. Masks are disjoint."""
     result = values[0]
     for mask, value in zip(masks[1:], values[1:], strict=True):
         result = result if value is result else where(mask, value, result)
@@ -121,9 +134,10 @@ def first_where(masks: Sequence[Mask], values: Sequence) -> Array:
 
 
 def each_entry(fn: Distribution, read: Callable[..., Array], *values: Array) -> Array:
-    """What `read` gives for the user's distribution, at every step and in the branch taken.
+    """Apply `read` to the user's distribution at every step, and select the branch taken.
 
-    `read` also gets that step's part of each of `values`, which have the site's axes last.
+    Each of `values` must end with the site's shape. `read` gets one step of each as further
+    arguments. Its results are stacked over time.
     """
     if isinstance(fn, Stacked):
         axis = values[0].ndim - len(fn.shape()) if values else 0
@@ -134,7 +148,7 @@ def each_entry(fn: Distribution, read: Callable[..., Array], *values: Array) -> 
 
 
 def each_number(fn: Distribution, read: Callable[[Distribution], Array]) -> Array:
-    """As `each_entry`, where `read` gives one number for each event."""
+    """Like `each_entry`, for a `read` whose result has the batch shape, with no event axes."""
     numbers = each_entry(fn, lambda own: with_event_axes(read(own), own.event_dim))
     return numbers.reshape(numbers.shape[: numbers.ndim - fn.event_dim])
 
@@ -150,7 +164,10 @@ class Wrapper(Distribution):
 
 
 def is_wrapper(fn: Distribution) -> bool:
-    """A subclass of one of NumPyro's may have any density."""
+    """Whether `fn` merely reshapes or masks its `base_dist`.
+
+    Subclasses of NumPyro's wrappers do not count, since they may define any density.
+    """
     kinds = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
     return type(fn) in kinds or isinstance(fn, Wrapper)
 
@@ -162,7 +179,7 @@ def is_masked_off(fn: Distribution) -> bool:
 
 
 def masked_coordinates(fn: Distribution) -> Mask:
-    """Where a `mask` among the wrappers of `fn` turns a coordinate of its value off."""
+    """Return which coordinates of a value are masked out by the wrappers of `fn`."""
     found = masked_coordinates(fn.base_dist) if is_wrapper(fn) else jnp.array(False)
     if isinstance(fn, dist.MaskedDistribution):
         return found | ~with_event_axes(jnp.asarray(mask_of(fn), bool), fn.event_dim)
@@ -170,12 +187,15 @@ def masked_coordinates(fn: Distribution) -> Mask:
 
 
 def unwrapped(fn: Distribution) -> Distribution:
+    """Return the distribution inside all the wrappers that `is_wrapper` recognises."""
     while is_wrapper(fn):
         fn = fn.base_dist
     return fn
 
 
 class NoSampler(NotImplementedError):
+    """A site must be drawn, but its distribution has no `sample` method."""
+
     pass
 
 
@@ -188,12 +208,15 @@ def require_sampler(name: str, fn: Distribution) -> None:
 
 
 def reads_nan(fn: Distribution) -> Mask:
-    """The entries of a discrete law that have a NaN parameter, which its density need not show."""
+    """Return which entries have a NaN parameter. A discrete density can be finite despite one."""
     return jnp.isnan(nan_parameters(fn))
 
 
 def nan_parameters(fn: Distribution, unless_masked: bool = False) -> Array:
-    """For each entry, the NaN among its parameters, or 0."""
+    """Return an array of the batch shape that is NaN where a parameter is NaN, and 0 elsewhere.
+
+    With `unless_masked`, entries that are masked out give 0.
+    """
 
     def of_own(fn: Distribution) -> Array:
         found = jnp.zeros(fn.batch_shape)
@@ -221,9 +244,10 @@ def log_prob_at_live(
     condition: PathCondition,
     intermediates: object = None,
 ) -> Array:
-    """A log density that is right at live elements, and safe to mask at dead ones.
+    """Return a guarded log density that is exact at live elements, and safe to mask at dead ones.
 
-    `live` is the mask of `condition`, lined up with the batch of `fn`.
+    `live` is the mask of `condition`, lined up with the batch shape of `fn`. If it is element-wise,
+    the dead elements get valid parameters and a value in the support before they are scored.
     """
     if live is None or live.size <= 1:
         takes_them = intermediates and len(inspect.signature(unwrapped(fn).log_prob).parameters) > 1
@@ -237,14 +261,14 @@ def log_prob_at_live(
     except (NotImplementedError, AttributeError):  # a support need not offer a point
         return condition.guard(valid.log_prob(value))
     log_prob = valid.log_prob(where(with_event_axes(live, fn.event_dim), value, feasible))
-    # With nothing invalid left, the density's own arithmetic needs no element-wise checks.
+    # If every array of parameters was made valid, the density needs no element-wise protection.
     untouched = {id(x) for x in leaves_of(fn) if x.size > 1 and is_float(x)}
     is_clean = untouched.isdisjoint(map(id, leaves_of(valid)))
     return (condition.as_a_whole() if is_clean else condition).guard(log_prob)
 
 
 def with_valid_parameters(fn: Distribution, live: Mask) -> Distribution:
-    """A copy of `fn` in which each parameter that only dead elements read has a harmless value."""
+    """Copy `fn`, replacing the parameter values that only dead elements read with feasible ones."""
     clone = copy.copy(fn)
     for name, value in vars(fn).items():
         constraint = fn.arg_constraints.get(name)
@@ -269,7 +293,7 @@ def with_valid_parameters(fn: Distribution, live: Mask) -> Distribution:
 
 
 def _any_within(mask: Mask, shape: tuple[int, ...]) -> Mask:
-    """`mask`, reduced over the axes along which an array of `shape` is broadcast."""
+    """Reduce `mask` with `any` over the axes along which an array of `shape` is broadcast."""
     mask = with_rank(mask, len(shape))
     extra = mask.ndim - len(shape)
     axes = tuple(i for i, size in enumerate((1,) * extra + shape) if size == 1 != mask.shape[i])
@@ -278,7 +302,11 @@ def _any_within(mask: Mask, shape: tuple[int, ...]) -> Mask:
 
 
 class Total(Distribution):
-    """A site that is being summed over: it has a density, already computed, and nothing else."""
+    """Hands a precomputed log density to funsor. `log_prob` ignores its argument.
+
+    `like` is the distribution that it stands for, if known. It supplies the support and
+    `has_rsample`, and is used for analytic KL divergences.
+    """
 
     pytree_data_fields = ("total", "like", "_support")
     pytree_aux_fields = ("_has_rsample",)

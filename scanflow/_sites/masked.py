@@ -1,4 +1,7 @@
-"""The entries of a site that are reached, and that `handlers.mask` keeps out of the density."""
+"""Finding the entries of a site that `handlers.mask` or `.mask()` keeps out of the density.
+
+A masked entry differs from a dead one: the program reaches it, and may use its value.
+"""
 
 import jax.numpy as jnp
 from numpyro.distributions import Distribution, MaskedDistribution
@@ -20,9 +23,9 @@ from scanflow._types import Mask
 
 
 def masked_entries(fn: Distribution, is_latent: bool) -> Mask | None:
-    """A mask with the shape of the site's value, or None if it has no mask.
+    """Return which coordinates of the site's value are masked out, or None if `fn` has no mask.
 
-    A latent under `mask(False)` is not among them: that is NumPyro's way to write a flat prior.
+    A latent under `mask(False)` does not count as masked: that is how NumPyro writes a flat prior.
     """
 
     def of_own(fn: Distribution) -> Mask:
@@ -36,7 +39,7 @@ def masked_entries(fn: Distribution, is_latent: bool) -> Mask | None:
 
 
 def scored_entries(fn: Distribution, live: Mask | None) -> Mask:
-    """The entries of an observed site that are live, and have a coordinate that is not masked."""
+    """Return which entries of an observed site are live and have an unmasked coordinate."""
     masked, live = masked_entries(fn, is_latent=False), jnp.asarray(True if live is None else live)
     return live if masked is None else live & ~masked.all(range(-fn.event_dim, 0))
 

@@ -1,4 +1,4 @@
-"""Joining the records of a site that several branches hold."""
+"""Merging the records of a site that appears in several branches."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
@@ -19,7 +19,11 @@ from scanflow._types import Array
 def merge_sites(
     branches: Mapping[str, Sequence[Site]], primitive: str, broadcast: bool
 ) -> list[Site]:
-    """One record per site. With `broadcast`, shapes may differ by enumerated axes."""
+    """Return one record per site, given the sites of each branch by its label.
+
+    With `broadcast`, a site's shape may differ between branches, as it does when some have
+    enumerated axes.
+    """
     groups: dict[Hashable, dict[str, Site]] = {}
     for label, sites in branches.items():
         for site in sites:
@@ -42,7 +46,11 @@ def merge_sites(
 
 
 def _common_order(keys: list, sequences: list[list]) -> tuple[list, set]:
-    """`keys` in an order that keeps that of each sequence, and those for which there is none."""
+    """Sort `keys` topologically, so that the order within each sequence is kept.
+
+    If the sequences contradict each other, an order is forced. The second result holds the keys
+    that this puts out of order in some sequence.
+    """
     order, misplaced = [], set()
     while keys:
         waiting = {key for sequence in sequences for key in sequence[1:]}
@@ -62,6 +70,7 @@ def _unconstrained_shape(site: Site) -> Any:
 
 
 def _check_alike(group: dict[str, Site], primitive: str, broadcast: bool) -> None:
+    """Raise unless the branches agree on a site's kind, shape and kind of support."""
     first = next(iter(group.values()))
     rules: dict[str, Callable[[Site], Any]] = {
         "kind": lambda s: (
@@ -104,7 +113,8 @@ def _merge_deterministic(sites: list[Site]) -> Site:
 
 
 def _merge_samples(sites: list[Site]) -> Site:
-    # Dead entries take the first support, which must then admit every value.
+    """Merge a sample site's records. The branches are disjoint, so their log densities add up."""
+    # Dead entries take the support of the first branch, so put the one with most values first.
     sizes = [0 if site.spec.choices is None else len(site.spec.choices) for site in sites]
     sites = [sites[i] for i in np.argsort(np.negative(sizes), kind="stable")]
     first, fn = sites[0], Branched([site.fn for site in sites])

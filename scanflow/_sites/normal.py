@@ -1,4 +1,13 @@
-"""Reading a site's law as a normal one, through the plates, masks and branches around it."""
+"""Reading the parameters of a normal site, through its plates, masks, loops and branches.
+
+The Gaussian chains need each normal site in one form, however it was written:
+
+    value = loc + scale * noise      independent coordinates; `scale` has shape (..., D)
+    value = loc + scale @ noise      joint; `scale` is a Cholesky factor of shape (..., D, D)
+
+Here `noise` is standard normal, and `loc` has the site's shape `(..., D)`, which may also be `()`
+in the first case. Exits, masks and gaps all become one boolean array of that shape, `is_scored`.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -16,10 +25,16 @@ from scanflow._types import Mask, Traced
 
 
 class NormalForm(NamedTuple):
-    """`loc` and `is_scored` have the shape of the site. Outside `is_scored` nothing has meaning."""
+    """The parameters of a normal site. They are meaningless where `is_scored` is false.
+
+    Attributes:
+        loc: The mean, with the shape of the site.
+        scale: The standard deviation of each coordinate, or, with one more axis, a Cholesky factor.
+        is_scored: Which coordinates enter the density, with the shape of the site.
+    """
 
     loc: Traced
-    scale: Traced  # for each coordinate; or with one more axis, a Cholesky factor along the last
+    scale: Traced
     is_scored: Traced
 
     @property
@@ -33,12 +48,16 @@ class NormalForm(NamedTuple):
 
     @property
     def is_valid(self) -> Traced:
-        """Where it has a density, or a limit of one. A filter would not notice a scale's sign."""
+        """Which coordinates are unscored, or have a finite mean and a finite, non-negative scale.
+
+        A Kalman filter squares the scale, so it would not notice a negative one.
+        """
         return ~self.is_scored | (
             jnp.isfinite(self.loc) & jnp.isfinite(self.spread) & (self.spread >= 0)
         )
 
     def as_joint(self) -> "NormalForm":
+        """Return the same distribution with a matrix for its scale."""
         if self.is_joint:
             return self
         is_diagonal = jnp.eye(self.loc.shape[-1], dtype=bool)
@@ -54,7 +73,10 @@ class NormalForm(NamedTuple):
 
 
 def normal_form(fn: Distribution, may_be_masked: bool) -> NormalForm | None:
-    """None if the law is not normal in every branch."""
+    """Return the `NormalForm` of `fn`, or None unless it is normal in every branch.
+
+    Without `may_be_masked`, a distribution with a mask also gives None.
+    """
     if type(fn) is dist.Normal:
         loc, scale = (jnp.broadcast_to(x, fn.shape()) for x in (fn.loc, fn.scale))
         return NormalForm(loc, scale, jnp.array(True)).of_shape(fn.shape())
@@ -85,11 +107,15 @@ def normal_form(fn: Distribution, may_be_masked: bool) -> NormalForm | None:
 
 
 def _given_the_rest(form: NormalForm, fn: Completion) -> NormalForm:
-    """The missing coordinates given the data. The others are dead, and integrate to 1."""
+    """Condition `form` on the observed coordinates of a `Completion`.
+
+    Only the missing coordinates are scored in the result. The others are dead, and integrate to 1.
+    """
     missing = jnp.broadcast_to(fn.marginal.missing, fn.shape())
     if not form.is_joint:
         return form.only_where(missing, 0)
-    # With the data first, the Cholesky factor holds the regression on them and what that leaves.
+    # Permute the observed coordinates (o) before the missing ones (m), and factorise again. The
+    # conditional mean is then loc_m + L_mo L_oo^-1 (data_o - loc_o), and its factor is L_mm.
     is_placed = jnp.argsort(missing, stable=True)[..., None] == jnp.arange(missing.shape[-1])
     order = is_placed.astype(form.scale.dtype)
     times = partial(jnp.matmul, precision="highest")
@@ -105,6 +131,7 @@ def _given_the_rest(form: NormalForm, fn: Completion) -> NormalForm:
 
 
 def _of_branches(fn: Branched, may_be_masked: bool) -> NormalForm | None:
+    """Select at each entry the normal form of the branch taken."""
     options = [normal_form(option, may_be_masked) for option in fn.options]
     forms = [form.of_shape(fn.shape()) for form in options if form is not None]
     if len(forms) < len(options):

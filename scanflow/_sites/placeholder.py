@@ -22,10 +22,19 @@ REMEDY = (
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
-    """It has a type, and passes through operators, methods and `deterministic`.
+    """Stands for an array that has no value, because it depends on a marginalised site.
 
-    A function that needs an array gets ones. Nothing can follow those, so `note_placeholder_use` then closes the
-    model to further sites: only its return value, which inference discards, can be wrong.
+    It has a shape and a dtype. Operators and array methods return further placeholders, and
+    `numpyro.deterministic` accepts one. Converting it to a Python number or boolean raises an
+    error.
+
+    A function that needs a real array gets ones. Those cannot be tracked, so the conversion calls
+    `note_placeholder_use`, which forbids any later sample site. Only the model's return value,
+    which inference discards, can then be wrong.
+
+    Attributes:
+        what: Describes the array, for error messages.
+        sites: Names the marginalised sites that it depends on.
     """
 
     what: str
@@ -59,6 +68,8 @@ class Placeholder:
         return iter([self.through(operator.getitem, 0)] * len(self))
 
     def through(self, fn: Callable[..., PyTree], *args: object, **kwargs: object) -> PyTree:
+        """Return placeholders with the types of `fn(self, *args, **kwargs)`, computing nothing."""
+
         def on_zeros() -> PyTree:
             filled, options = jax.tree.map(
                 _as_zeros, ((self, *args), kwargs), is_leaf=_is_placeholder
@@ -98,7 +109,10 @@ for _name in [*_BINARY, *"eq ne lt le gt ge neg abs invert getitem".split()]:
 
 @dataclass(frozen=True, eq=False)
 class _Identity:
-    """JAX compares what a pytree holds besides its leaves, and a `Placeholder` cannot say."""
+    """Wraps a `Placeholder` as a pytree's auxiliary data, so that it compares by identity.
+
+    JAX compares such data with `==`, which on a placeholder would return another placeholder.
+    """
 
     value: Placeholder
 
@@ -115,11 +129,16 @@ def _as_zeros(node: object) -> object:
 
 
 def is_valueless(tree: PyTree) -> bool:
+    """Whether `tree` contains a `Placeholder`."""
     return any(map(_is_placeholder, jax.tree.leaves(tree, is_leaf=_is_placeholder)))
 
 
 class ValuedSites(OrderedDict):
-    """The sites of a trace that inference keeps for itself, less those that may have no value."""
+    """The dict of one of inference's own traces, which leaves out sites that may have no value.
+
+    It drops any site whose value is a placeholder. Once a placeholder has been used as an array, it
+    also drops every deterministic site, and raises an error at any new sample site.
+    """
 
     used_placeholder: Placeholder | None = None
 
@@ -132,6 +151,7 @@ class ValuedSites(OrderedDict):
 
     @classmethod
     def watching(cls, trace: handlers.trace) -> "ValuedSites":
+        """Make `trace` store its sites in a `ValuedSites`, and return that dict."""
         if not isinstance(trace.trace, cls):
             trace.trace = cls(trace.trace)
         return trace.trace

@@ -2,6 +2,17 @@
 
 A sampler still moves the coordinates of an entry that the program never reached. They get a fixed,
 normalised density, so they integrate to 1, mix at once, and leave the live entries exact.
+
+For a continuous support, that density is standard normal in the unconstrained coordinates. With `T
+= biject_to(support)` and `z = T.inv(x)`,
+
+    log p(x) = log N(z; 0, I) - log |det dT/dz|
+
+The sampler adds the Jacobian back, and so sees a standard normal. A support without a bijection
+gets a log density of 0. A finite support gets a uniform distribution, the integers above a bound a
+geometric one with ratio 1/2, and a multinomial's counts equal probabilities.
+
+Values have shape `batch_shape + event_shape`, and log densities broadcast to `batch_shape`.
 """
 
 from contextlib import suppress
@@ -22,6 +33,8 @@ from scanflow._types import Array, Key, Mask
 
 
 class PseudoPrior(NamedTuple):
+    """The pseudo-prior over `support`, for values whose last `event_rank` axes are one event."""
+
     support: Constraint
     event_rank: int
     choices: np.ndarray | None  # the values of a support that can be enumerated
@@ -33,7 +46,11 @@ class PseudoPrior(NamedTuple):
         return None
 
     def draw(self, key: Key | None, like: Any) -> Array:
-        """Values like `like` from this distribution; without a key, its central point."""
+        """Draw values with the shape and dtype of `like`, with their gradient stopped.
+
+        Without a key, this returns the central point `T(0)`. Where it can do neither, it returns a
+        fixed point of the support.
+        """
         if self.choices is not None and key is not None:
             value = jax.random.choice(key, self.choices, like.shape)
         elif (transform := self._transform()) is not None:
@@ -44,11 +61,18 @@ class PseudoPrior(NamedTuple):
         return lax.stop_gradient(jnp.asarray(value, like.dtype))
 
     def from_unconstrained(self, coordinates: Array, batch_rank: int) -> tuple[Array, Array]:
-        """The value at `coordinates`, and their density, with no round trip through the value."""
+        """Return the value at unconstrained `coordinates`, and their standard normal log density.
+
+        There is no Jacobian term. Using the coordinates directly avoids the loss of precision in
+        inverting the bijection.
+        """
         return self._transform()(coordinates), _standard_normal(coordinates, batch_rank)
 
     def log_prob(self, value: Array, dead: Mask) -> Array:
-        """The density at dead entries. Padding outside the support counts as a central point."""
+        """Return the log density of `value`, which is meaningful only where `dead` holds.
+
+        A continuous value outside the support, such as NaN padding, is scored as the central point.
+        """
         batch_rank = value.ndim - self.event_rank
         if self.choices is not None:
             return -np.log(len(self.choices))

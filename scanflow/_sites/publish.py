@@ -1,4 +1,21 @@
-"""Handing a finished site to NumPyro's `trace` handlers."""
+"""Handing a finished site to NumPyro's `trace` handlers.
+
+While a body is traced, its sites are held back from the `trace` handlers outside it. Once the
+primitive has been evaluated, each site goes through two stages:
+
+1. `finish` does the remaining arithmetic, inside the primitive's compiled program. It fills in the
+   dead entries and builds the `SiteDistribution`.
+2. `publish` builds a NumPyro message, and passes it to each handler that is waiting for it.
+
+Take a scalar latent in a loop of length 3 that exits after two steps. The trace gets one site:
+
+    value       [x0,           x1,                a dead value]
+    live        [True,         True,              False]
+    log_prob    [log p(x0),    log p(x1 | x0),    its log pseudo-prior]
+
+In general, `log_prob` has shape `time axes + one step's batch shape`, and the value has the event
+axes too. Funsor and some ELBOs cannot handle a time axis, so they get the density summed over it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,19 +38,22 @@ from scanflow._sites.record import Outside, Site, SiteSpec
 from scanflow._types import Array
 
 _RECORD = "_scanflow_record"
-# Steps fold their own numbers into the same key, and those are never this large.
+# Folded into a site's key to draw its dead entries. No step folds in a number this large.
 _DEAD_DRAWS = 2**32 - 1
 
 
 @dataclass(frozen=True, eq=False)
 class _Opaque:
-    """NumPyro's inspection tools compare a site's extra fields, which fails on arrays."""
+    """Wraps a record so that it compares by identity.
+
+    NumPyro's inspection tools compare a site's extra fields, which would fail on arrays.
+    """
 
     site: Site
 
 
 def record_of(site: Message) -> Site:
-    """The record behind a site of a trace. That of a site outside all primitives is empty."""
+    """Return the record behind a site of a trace. It is empty for a site outside all primitives."""
     return site[_RECORD].site if _RECORD in site else Site(SiteSpec(""), {}, None)
 
 
@@ -78,7 +98,11 @@ def live(site: Message) -> jax.Array:
 
 
 def finish(site: Site, mode: InferenceMode) -> Site | None:
-    """Do all the arithmetic that a site still needs. The result is None if no trace may see it."""
+    """Do the arithmetic that a site needs before it is published.
+
+    Returns None if the site must stay out of the trace: its value is a placeholder, or it is
+    marginalised and no query asks about it.
+    """
     spec = site.spec
     if is_valueless(site.value) or (spec.method == "marginalize" and mode.query is None):
         return None
@@ -86,7 +110,9 @@ def finish(site: Site, mode: InferenceMode) -> Site | None:
         return site
     site = _with_site_distribution(site)
     if site.live_total is not None and mode.summing_trace:
-        # Funsor adds the members up, so any shares of the total will do.
+        # Only the total is known. Funsor sums over the plates, so equal shares of it will do. For a
+        # final-state site it also takes a logsumexp over the values, which must give the total
+        # back.
         values = 1 if spec.time_rank or spec.choices is None else len(spec.choices)
         shape = site.log_prob.shape[spec.time_rank :]
         shares = jnp.full(shape, site.live_total * values / np.prod(shape) - np.log(values))
@@ -95,7 +121,7 @@ def finish(site: Site, mode: InferenceMode) -> Site | None:
         return site._replace(unread_log_prob=shares)
     knows_no_time = mode.summing_trace or mode.callers.reads_elbo_term
     if spec.time_rank and knows_no_time and site.log_prob is not None:
-        # Funsor applies a scale that is a number itself.
+        # Funsor applies a scalar scale itself.
         is_scaled = site.scale is not None and (np.ndim(site.scale) or not mode.summing_trace)
         terms = site.scale * site.log_prob if is_scaled else site.log_prob
         return site._replace(summed_over_time=terms.sum(range(spec.time_rank)))
@@ -107,7 +133,7 @@ def publish(site: Site, traces: Sequence[Handler], mode: InferenceMode) -> None:
     spec, message = site.spec, {**site.message, "value": site.value}
     if spec.time_rank:
         message[numpyro_internals.LOOP_DONE] = True
-    if spec.method is not None:  # its coordinates carry its density
+    if spec.method is not None:  # an accelerated site, whose density is counted elsewhere
         kept = ("name", "value", "cond_indep_stack", numpyro_internals.LOOP_DONE)
         message = {"type": "deterministic"} | {k: v for k, v in message.items() if k in kept}
     elif spec.is_sample:
@@ -127,7 +153,11 @@ def publish(site: Site, traces: Sequence[Handler], mode: InferenceMode) -> None:
 
 
 def with_dead_entries(site: Site) -> tuple[Site, PseudoPrior]:
-    """`site` with the value, density and scale that the rule for dead entries gives it."""
+    """Fill in the dead entries of `site`, and return it with its pseudo-prior.
+
+    A latent's dead entries get their value and log density from `_dead_entries`. At the dead
+    entries of any site, a scale that is not positive and finite becomes 1.
+    """
     support, scale = site.support, site.scale
     if support is not None:
         support = supports.for_trace(support if site.live is None else supports.repaired(support))
@@ -143,13 +173,14 @@ def with_dead_entries(site: Site) -> tuple[Site, PseudoPrior]:
 
 
 def _with_site_distribution(site: Site) -> Site:
+    """Fill in the dead entries, and replace `fn` with the `SiteDistribution` that a trace shows."""
     total = site.live_total
     if total is not None:
         dead, _ = with_dead_entries(site._replace(log_prob=jnp.zeros_like(site.log_prob)))
         total += dead.log_prob.sum()
     site, pseudo_prior = with_dead_entries(site)
     spec, value = site.spec, site.value
-    # The value is the same for every value of a variable that is enumerated outside.
+    # The value is constant along the axes of variables enumerated outside, so drop those axes.
     if spec.enumerated_rank:
         value = value[(slice(None),) * spec.time_rank + (0,) * spec.enumerated_rank]
     fn = named(spec.family)(site.fn, site.live, pseudo_prior, spec.is_latent, spec.has_rsample)
@@ -158,6 +189,11 @@ def _with_site_distribution(site: Site) -> Site:
 
 
 def _dead_entries(site: Site, pseudo_prior: PseudoPrior) -> tuple[Array, Array]:
+    """Return the value and the log density of a latent at its dead entries.
+
+    The value comes from the sampler's unconstrained coordinates if there are any, then from a value
+    that a handler supplied, and otherwise from a draw of the pseudo-prior.
+    """
     if site.unconstrained is not None:
         return pseudo_prior.from_unconstrained(site.unconstrained, site.batch_rank)
     value = site.given
@@ -175,14 +211,18 @@ def _dead_entries(site: Site, pseudo_prior: PseudoPrior) -> tuple[Array, Array]:
         and guide.live is not None
         and guide.shape() == value.shape
     ):
-        # The guide's own term cancels it exactly, even where the supports differ.
+        # Where the guide's entry is dead too, use the guide's density. The two then cancel exactly
+        # in the ELBO, even if their supports differ.
         log_prob = where(guide.live, log_prob, guide.log_prob(guide.own_value))
     return value, log_prob
 
 
 class _LastState(Total):
-    """A chain's last state. Funsor asks for densities once the model has ended, when it is known
-    whether any later site has read this one."""
+    """The distribution of a final-state site, which stands for a discrete chain after its loop.
+
+    Funsor asks for densities only once the model has ended. By then it is known whether any other
+    site depends on this one. If none does, the cheaper `unread_log_prob` is used.
+    """
 
     def __init__(self, site: Site, trace: Handler) -> None:
         super().__init__(site.log_prob, (), site.fn)
@@ -196,7 +236,7 @@ class _LastState(Total):
 
 
 def _for_funsor(message: Message, site: Site, trace: Handler) -> Message:
-    """Funsor knows plates and enumerated variables, and no other axes."""
+    """Adapt a message for funsor's `trace`, which knows no axes but plates and enumerated ones."""
     message = dict(message)
     if site.summed_over_time is not None:
         message["fn"] = Total(site.summed_over_time, message["value"].shape, message["fn"])

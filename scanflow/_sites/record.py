@@ -1,4 +1,9 @@
-"""The record of one site on its way out of steps and branches, towards a trace."""
+"""The record of a site, as it passes out of steps and branches towards a trace.
+
+A NumPyro message becomes a `Site` when the body that holds it has been traced
+(`site_from_message`). Each enclosing branch then masks the record, and each loop gives it a leading
+time axis (`stack_site`), until `publish` turns it back into a message.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -25,9 +30,10 @@ from scanflow._sites.layers import Stacked, Total, is_masked_off, log_prob_at_li
 from scanflow._types import Array, Key, Mask, Traced
 
 NOTES = "_scanflow_notes"
-# Marks the site that stands for a summed-out loop's last state.
+# The key that marks the message of a final-state site, which stands for the last state of a chain
+# that was summed out.
 LAST_STATE = "_scanflow_last_state"
-# The answer that holds a site's density as an accelerated model sees it, whatever masks it outside.
+# The key in `Site.results` of the site's log density before any mask outside an accelerated model.
 UNMASKED = "unmasked"
 _NUMBERS = (np.ndarray, np.generic, int, float, complex)
 _COUNTING_FROM_ZERO = (
@@ -43,28 +49,53 @@ _OWN_FIELDS = frozenset(
 
 @dataclass
 class Notes:
-    """What the handlers did to a message that the message itself does not show."""
+    """What the handlers did to a message that the message itself does not show.
 
-    given: Array | None = None  # a value from outside, which dead entries keep too
-    prefixes: list[tuple[Any, Any]] = field(default_factory=list)  # (applies, value), short series
-    is_given: Any = None  # where `given` applies, if not everywhere
-    is_scored: Any = None  # where a short observation adds to the density
+    A *short series* is a supplied value that covers only the first steps of its loop.
+
+    Attributes:
+        given: A value supplied from outside, which dead entries keep too.
+        prefixes: The short series still to be laid over the drawn value, as `(applies, value)`.
+        is_given: Where `given` applies, or None if it does everywhere.
+        is_scored: Where a short series of observations adds to the density.
+        unconstrained: The unconstrained coordinates from which the value was computed.
+        is_gibbs_state: The site looks observed, but is a latent that a Gibbs kernel conditions on.
+        is_summed_out: The site is discrete, and its loop will sum it out.
+        guide: The distribution of the site from which `replay` took the value.
+        dead_key: The key from which dead entries are drawn.
+        plain_rank: The rank of the value, not counting enumerated axes.
+        present: For a site of `observe`, the entries that count, as opposed to gaps.
+        data: For a site of `observe`, the data as the user passed them.
+        stays_gap: Where the site is drawn, but the step must still see a gap.
+        is_gappy: A handler supplied data with masked or missing entries.
+        is_supplied: A handler outside the loop supplied the value.
+        is_start: That handler is an init strategy.
+        method: How an accelerated model treats the site.
+        label: Its name in the accelerated model, before any outer `scope` adds a prefix.
+        unmasked_fn: Its distribution before the handlers outside the accelerated model acted.
+        results: The initial value of `Site.results`.
+    """
+
+    given: Array | None = None
+    prefixes: list[tuple[Any, Any]] = field(default_factory=list)
+    is_given: Any = None
+    is_scored: Any = None
     unconstrained: Array | None = None
     is_gibbs_state: bool = False
     is_summed_out: bool = False
-    guide: Distribution | None = None  # the replayed site's distribution
+    guide: Distribution | None = None
     dead_key: Any = None
-    plain_rank: int | None = None  # of the value, less any enumerated axes
-    present: Mask | None = None  # the entries that are no gaps, for the sites of `observe`
-    data: Any = None  # of `observe`, as the user passed them
-    stays_gap: Mask | None = None  # where it is drawn, but the step is to see a gap
-    is_gappy: bool = False  # a handler gave it data with masked or missing entries
-    is_supplied: bool = False  # whether a handler outside the loop gave it a value
-    is_start: bool = False  # whether that handler is an init strategy
+    plain_rank: int | None = None
+    present: Mask | None = None
+    data: Any = None
+    stays_gap: Mask | None = None
+    is_gappy: bool = False
+    is_supplied: bool = False
+    is_start: bool = False
     method: Method | None = None
-    label: str = ""  # its name in an accelerated model, whatever a `scope` outside makes of it
-    unmasked_fn: Distribution | None = None  # before the handlers outside an accelerated model
-    results: dict[str, Array] = field(default_factory=dict)  # as those of a `Site`
+    label: str = ""
+    unmasked_fn: Distribution | None = None
+    results: dict[str, Array] = field(default_factory=dict)
 
 
 def notes_of(message: Message) -> Notes:
@@ -77,10 +108,12 @@ class Axis(NamedTuple):
     name: str | None
     is_map: bool
     reverse: bool = False
-    first_site: str | None = None  # of its sample sites; it tells the loops of one step apart
+    # The name of the loop's first sample site, which tells apart the loops within one step.
+    first_site: str | None = None
 
     @property
     def order(self) -> tuple[bool, str | None]:
+        """The loop's direction and identity, which fix the order of a site's entries."""
         return self.reverse, self.first_site
 
 
@@ -95,32 +128,51 @@ class Outside:
 
 @dataclass(frozen=True)
 class SiteSpec:
-    """The part of a site that is the same at every step."""
+    """The static part of a site, which is the same at every step.
+
+    Attributes:
+        plate_dims: The batch axes that plates declare, counted from the right.
+        traces: The `id` of each real `trace` handler that sees the site.
+        time_rank: How many leading axes are time: one for each loop that it has left so far.
+        enumerated_rank: How many batch axes, just after time, belong to variables that are
+            enumerated outside.
+        family: The name of the user's class of distribution.
+        choices: The values of a latent with a finite support, if they are known while tracing.
+        depth: How many exits precede the site in the body that it left last.
+        axes: The axes of the loops that it has left, outermost first.
+        is_pooled: A chain was integrated out of its density, so `log_prob` no longer matches `fn`.
+        is_misplaced: Branches disagree about which sites and entries come before it.
+        is_data: It is an observed site whose data may have gaps.
+        method: How an accelerated model treats it.
+        label: Its name in the accelerated model.
+        open_plates: For the results of a query, the plates whose members have not yet been
+            conditioned on each other's evidence.
+        covers: The sites whose evidence those results already include.
+        output: The key of a side output, which travels like a site but appears in no trace.
+    """
 
     name: str
     plate_dims: frozenset[int] = frozenset()
-    traces: frozenset[int] = frozenset()  # the `id` of each real `trace` handler that sees it
+    traces: frozenset[int] = frozenset()
 
     time_rank: int = 0
-    enumerated_rank: int = 0  # batch axes, next to time, of variables enumerated outside
+    enumerated_rank: int = 0
     is_sample: bool = False
     is_latent: bool = False
     is_summed_out: bool = False
     family: str = ""
     has_rsample: bool = False
     choices: np.ndarray | None = None
-    depth: int = 0  # how many exits precede it in the innermost body that it has left
-    axes: tuple[Axis, ...] = ()  # of the loops around it, outermost first
-    is_pooled: bool = False  # a chain was integrated out of its density, which `fn` no longer gives
-    is_misplaced: bool = False  # branches differ on which entries come before its own
-    is_data: bool = False  # an observed site whose data may have gaps
+    depth: int = 0
+    axes: tuple[Axis, ...] = ()
+    is_pooled: bool = False
+    is_misplaced: bool = False
+    is_data: bool = False
     method: Method | None = None
     label: str = ""
-    # For a hidden chain's answers: the plates whose members have not yet taken each other's
-    # evidence, and the sites whose evidence is in them already.
     open_plates: frozenset[int] | None = None
     covers: frozenset[str] = frozenset()
-    output: Hashable = None  # the key of a side output, which travels like a site but is none
+    output: Hashable = None
 
     @property
     def identity(self) -> Hashable:
@@ -128,6 +180,7 @@ class SiteSpec:
         return self.name, self.output, self.traces
 
     def require_one_past(self) -> None:
+        """Raise if what precedes the site differs by branch, so "given the past" is ambiguous."""
         if self.is_misplaced:
             raise ValueError(
                 f"site '{self.name}' has another past in each branch, since they reach their sites "
@@ -137,27 +190,42 @@ class SiteSpec:
 
 
 class Site(NamedTuple):
-    """A site's arrays, in one step or stacked over the loops that it has left so far."""
+    """A site's arrays, for one step or stacked over the loops that it has left so far.
+
+    In the result of a traced body, a `Var` stands in the place of each array.
+
+    Attributes:
+        message: The fields of NumPyro's message that have no attribute here.
+        live: The mask of the live entries, or None if all certainly are. It lines up with the batch
+            axes of a sample site, and with the leading axes of a deterministic one.
+        log_prob: The log density of `value`. It is 0 at dead entries until the site is finished.
+        given: The value that a handler supplied for a latent, which dead entries keep.
+        is_given: Where `given` applies, or None if it does everywhere.
+        unconstrained: The unconstrained coordinates from which `value` was computed.
+        gaps: The entries that were reached but had no data.
+        results: What the chains computed for each entry, by name. Each array has one axis after the
+            batch axes, and is zero at dead entries.
+        unread_log_prob: For a final-state site, a cheaper density to use if nothing depends on it.
+        live_total: The sum of `log_prob`, if compaction found it more cheaply.
+        summed_over_time: `log_prob` summed over time, for NumPyro's tools that allow no time axis.
+    """
 
     spec: SiteSpec
-    message: Message  # the fields that have no entry below
+    message: Message
     value: Traced
-    # None if certainly live. Lines up with a sample's batch, and a deterministic's leading axes.
     live: Traced = None
     fn: Distribution = None
-    log_prob: Traced = None  # of `value`, and 0 where dead
+    log_prob: Traced = None
     support: Constraint = None
     scale: Traced = None
     given: Traced = None
     is_given: Traced = None
     unconstrained: Traced = None
-    gaps: Traced = None  # the entries that were reached and had no data
-    # What hidden chains have found for each entry, along one more axis; zeros where dead.
+    gaps: Traced = None
     results: dict[str, Traced] = {}  # noqa: RUF012  (never changed in place)
-    # For a chain's last state: the density if nothing reads that state, which costs less.
     unread_log_prob: Traced = None
-    live_total: Traced = None  # the sum of `log_prob`, if there is a faster way to it
-    summed_over_time: Traced = None  # `log_prob`, for those of NumPyro's tools that know no time
+    live_total: Traced = None
+    summed_over_time: Traced = None
     outside: Outside = Outside()
 
     @property
@@ -169,6 +237,7 @@ class Site(NamedTuple):
 
 
 def side_output(key: Hashable, value: Traced) -> Site:
+    """Wrap a value in a record, so that it is masked and stacked like a deterministic site."""
     return Site(SiteSpec("", output=key), {"type": "deterministic"}, value)
 
 
@@ -198,7 +267,12 @@ def site_from_message(
     condition: PathCondition,
     mode: InferenceMode,
 ) -> Site:
-    """The record of a site that ran under `condition`, whose mask lines up with it as `live`."""
+    """Build the record of a site that ran under `condition`.
+
+    `live` is the mask of `condition`, lined up with the site's batch axes. The log density is
+    computed only if a trace waits for the site (`is_traced`), or if it is summed out or
+    accelerated. The caller still has to mask the record.
+    """
     notes = notes_of(message)
     plate_dims = frozenset(frame.dim for frame in message.get("cond_indep_stack", ()))
     spec = SiteSpec(message["name"], plate_dims)
@@ -212,7 +286,7 @@ def site_from_message(
     batch_shape = shape[: len(shape) - fn.event_dim]
     value = jnp.broadcast_to(jnp.asarray(message["value"]), shape)
     if notes.method is not None and notes.unmasked_fn is not None and is_masked_off(fn):
-        fn = notes.unmasked_fn  # its coordinates, which carry its density, are masked instead
+        fn = notes.unmasked_fn  # the mask applies instead to the site that holds its coordinates
     if notes.is_summed_out and mode.callers.is_enum_elbo:
         fn = unwrapped(fn)
     fn = fn if fn.batch_shape == batch_shape else fn.expand(batch_shape)
@@ -262,14 +336,15 @@ def choices_of(fn: Distribution) -> np.ndarray | None:
     unknown = (NotImplementedError, jax.errors.JAXTypeError)
     with suppress(*unknown), now_if_possible():
         if fn.has_enumerate_support and not fn.event_shape:
-            if type(unwrapped(fn)) in _COUNTING_FROM_ZERO:  # asking them would compile
+            # `enumerate_support` would compile.
+            if type(unwrapped(fn)) in _COUNTING_FROM_ZERO:
                 return np.arange(getattr(fn.support, "upper_bound", 1) + 1)
             return np.ravel(unwrapped(fn).enumerate_support(expand=False))
     return None
 
 
 def stackable(site: Site) -> Site:
-    """`site` with every array at full rank, so that a new leading axis keeps them lined up."""
+    """Pad the site's masks, scale and bounds to full rank, so that they broadcast once stacked."""
     if not site.spec.is_sample:
         return site
     rank = site.batch_rank
@@ -285,7 +360,12 @@ def stackable(site: Site) -> Site:
 def stack_site(
     site: Site, axis: Axis, length: int, series: Callable[[Var], Any], fixed: Callable[[Var], Any]
 ) -> Site:
-    """A step's site over all steps. `fixed` gives a value that never varies, and else None."""
+    """Give one step's site a leading time axis.
+
+    `series(var)` returns a value stacked over all steps. `fixed(var)` returns the value if it is
+    the same at every step, and otherwise None. Such a parameter, bound or scale is stored only
+    once.
+    """
 
     def compact(var: Var) -> Array:
         value = fixed(var)
@@ -302,7 +382,10 @@ def stack_site(
 
 
 def with_enumerated_axes(site: Site, mask_shape: tuple[int, ...]) -> Site:
-    """`site`, with room after its time axes for the axes of an enumerated predicate."""
+    """Insert axes after the site's time axes, so that it broadcasts with an enumerated predicate.
+
+    The site's `fn` becomes a `Total`, which keeps only its log density.
+    """
     time_rank = site.spec.time_rank
     missing = max(len(mask_shape) - site.batch_rank + time_rank, 0)
     axes = tuple(range(time_rank, time_rank + missing))

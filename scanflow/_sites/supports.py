@@ -21,7 +21,7 @@ from scanflow._types import Array, Mask
 
 
 class Varying(ReplayedConstraint):
-    """For each entry, the option whose mask holds; the first where none does."""
+    """A support that differs by entry: the option whose mask holds, or the first if none does."""
 
     def __init__(self, masks: Sequence[Mask | bool], options: Sequence[Constraint]) -> None:
         self.masks: list = list(masks)
@@ -36,10 +36,10 @@ class Varying(ReplayedConstraint):
         return self.options[0].event_dim
 
     def __getattr__(self, name: str) -> Any:
-        """A bound that the options have, entry by entry."""
+        """Return `lower_bound` or `upper_bound` for each entry. It is infinite if there is none."""
         if name not in ("lower_bound", "upper_bound"):
             raise AttributeError(name)
-        # NumPyro asks every support of the base class for a lower bound.
+        # NumPyro reads the lower bound of every `greater_than`, which this class inherits from.
         none = np.float32(np.inf if name == "upper_bound" else -np.inf)
         bounds = [
             np.asarray(x) if np.isscalar(x) else x for x in map(_bound(name, none), self.options)
@@ -75,6 +75,8 @@ def _bound(name: str, default: object) -> Callable[[Constraint], object]:
 
 
 class _ToVarying(Transform):
+    """The bijection onto a `Varying` support. Each entry uses the bijection of its own option."""
+
     def __init__(self, support: Varying) -> None:
         self.support = support
         self.transforms = [biject_to(option) for option in support.options]
@@ -88,7 +90,10 @@ class _ToVarying(Transform):
         return self.support
 
     def _own_entries(self, index: int, value: Array, elsewhere: Array, event_rank: int) -> Array:
-        """`value` where option `index` applies. Any other could make its derivative NaN."""
+        """Return `value` where option `index` applies, and the safe value `elsewhere` at the rest.
+
+        An entry that belongs to another option could make this option's derivative NaN.
+        """
         values = [value if i == index else elsewhere for i in range(len(self.transforms))]
         return self.support.choose(values, event_rank)
 
@@ -128,6 +133,10 @@ def _map_parts(
     on_plain: Callable[[Constraint], Constraint],
     on_mask: Callable[[Any, Varying], Any] = lambda mask, _: mask,
 ) -> Constraint:
+    """Apply `on_plain` to each basic constraint in `support` that holds arrays.
+
+    `on_mask` is applied to each mask of a `Varying`.
+    """
     if not leaves_of(support):
         return support
     if isinstance(support, Varying):
@@ -140,7 +149,7 @@ def _map_parts(
 
 
 def stackable(support: Constraint, value_rank: int) -> Constraint:
-    """`support` with bounds of full rank, so that stacking them keeps them lined up."""
+    """Pad the bounds and masks of `support` to full rank, so that they broadcast once stacked."""
     return _map_parts(
         support,
         lambda part: map_leaves(lambda x: with_rank(x, value_rank - part.event_dim), part),
@@ -149,7 +158,7 @@ def stackable(support: Constraint, value_rank: int) -> Constraint:
 
 
 def repaired(support: Constraint) -> Constraint:
-    """`support` with bounds that admit a value, where dead code left ones that do not."""
+    """Replace the bounds that are not finite or admit no value, as dead code may leave them."""
 
     def repair(part: Constraint) -> Constraint:
         part = map_leaves(lambda bound: where(jnp.isnan(bound), 0, bound), part)
@@ -167,7 +176,7 @@ def repaired(support: Constraint) -> Constraint:
 
 
 def either(masks: Sequence[Mask], supports: Sequence[Constraint], event_rank: int) -> Constraint:
-    """The support of a site that several branches hold."""
+    """Return the support of a site that several branches hold. It is `Varying` if they differ."""
     if all(_is_same(support, supports[0]) for support in supports):
         return supports[0]
     return Varying(masks, [with_event_rank(support, event_rank) for support in supports])
@@ -185,6 +194,7 @@ def with_event_rank(support: Constraint, event_rank: int) -> Constraint:
 
 
 def depends_on_sum(name: str) -> ValueError:
+    """Return the error for a continuous latent whose support depends on a summed-out variable."""
     return ValueError(
         f"site '{name}': the support of a continuous latent may not depend on a variable that is "
         "summed out, since one unconstrained value would then stand for several. Use one site for "
@@ -193,9 +203,10 @@ def depends_on_sum(name: str) -> ValueError:
 
 
 def with_plain_bounds(support: Constraint, graph: Graph) -> Constraint:
-    """A staged support with numbers for its bounds, if they are provably the same in every run.
+    """Replace a traced support's bounds with Python numbers, if they are provably constant.
 
-    An array from outside the body proves nothing, since it may have been computed from a latent.
+    A JAX array from outside the body does not count as constant, even if it is concrete, since it
+    may have been computed from a latent.
     """
     bounds = leaves_of(support, Var)
     roots = ancestry(bounds, (), value_inputs)[1]
@@ -210,7 +221,10 @@ def with_plain_bounds(support: Constraint, graph: Graph) -> Constraint:
 
 
 def for_trace(support: Constraint) -> Constraint:
-    """`support`, in a form for which NumPyro does not reuse the bounds of its first trace."""
+    """Wrap a continuous support with array bounds, so that NumPyro recomputes it for each draw.
+
+    Otherwise NumPyro may reuse the bounds of its first trace. See `ReplayedConstraint`.
+    """
     if support.is_discrete or isinstance(support, Varying) or not leaves_of(support):
         return support
     return Varying([True], [support])

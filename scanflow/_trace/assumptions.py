@@ -1,6 +1,6 @@
-"""Tracing a body again, when a trace has shown that it rested on a false assumption.
+"""Tracing a body again, when one trace shows that an assumption about it was false.
 
-A body is first traced on the most favourable assumptions. Whoever finds one to be false corrects
+A body is first traced on the most favourable assumptions. Code that finds one to be false corrects
 it in `Assumptions` and raises `Retrace`. `retracing` is the only loop that catches it.
 """
 
@@ -18,36 +18,49 @@ _MOST_TRACES = 10_000
 
 @dataclass
 class Assumptions:
-    """What is assumed of one primitive's body. It outlasts the traces of that body."""
+    """What is assumed of one primitive's body. It persists from one trace of that body to the next.
 
-    # Distributions can validate their arguments, as no dead code gives them invalid ones.
+    Attributes:
+        validates: Distributions may validate their arguments. This is turned off once validation
+            fails in code that may be dead.
+        promotions: The types of the carry's leaves after each promotion so far.
+        site_shapes: The shapes that the sites had before the carry was promoted.
+        filled_carries: Zeros with each structure that the carry takes on, as the first steps
+            replace its Nones with arrays.
+        skips_first_steps: Whether `continue_if` can skip a step while that happens.
+        start_is_state: An initial carry that funsor enumerates belongs to the state of the loop's
+            discrete chain.
+        not_accelerated: The sites to which their acceleration method cannot apply. The outermost
+            primitive keeps this set for all those inside it.
+        read_last_states: The final-state sites of inner loops that later code turned out to read.
+            The outermost primitive keeps this set too.
+    """
+
     validates: bool = True
-    # The carry has these types, once promoted; the sites' shapes are those from before that.
     promotions: list[list[Any]] = field(default_factory=list)
     site_shapes: dict[str, Shape] = field(default_factory=dict)
-    # Zeros with each structure that the carry goes through as its first steps fill in its Nones,
-    # and whether a step can be skipped on the way.
     filled_carries: list[PyTree] = field(default_factory=list)
     skips_first_steps: bool = False
-    # A first carry that funsor enumerates belongs to the state of the loop's discrete chain.
     start_is_state: bool = True
-    # The last two are kept by the outermost primitive, for all those inside it.
-    not_accelerated: set[str] = field(default_factory=set)  # the sites whose method cannot apply
-    read_last_states: set[str] = field(default_factory=set)  # of inner loops' discrete chains
+    not_accelerated: set[str] = field(default_factory=set)
+    read_last_states: set[str] = field(default_factory=set)
 
     def forget_carry(self) -> None:
         self.promotions, self.site_shapes = [], {}
 
 
 class Retrace(Exception):
-    """Abandons the trace of the body with these assumptions, or else of the innermost body."""
+    """Abandons the current trace of a body, so that it is traced again.
+
+    That body is the one that owns `assumptions`, or by default the innermost.
+    """
 
     def __init__(self, assumptions: Assumptions | None = None) -> None:
         self.assumptions = assumptions
 
 
 def retracing(assumptions: Assumptions, trace: Callable[[], T]) -> T:
-    """The result of the first call of `trace` that raises no `Retrace`."""
+    """Call `trace` until it finishes without raising `Retrace`, and return its result."""
     for _ in range(_MOST_TRACES):
         try:
             return trace()

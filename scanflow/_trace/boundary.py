@@ -1,4 +1,9 @@
-"""Params, mutables and plates have no time axis, so they are sent once, outside the frame."""
+"""The two handlers at the ends of a frame's handler stack.
+
+`Boundary` is the innermost. Params, mutables and plates have no time axis, so it sends each of them
+to the handlers outside the frame just once, and reuses the reply. `Backstop` is the outermost, and
+reports a site that has been given neither a value nor a key.
+"""
 
 from collections.abc import Hashable
 
@@ -16,7 +21,11 @@ from scanflow._trace.proxies import observed, planned_shape
 
 
 class Boundary(Messenger):
-    """The innermost handler when a frame begins."""
+    """Sends params, mutables and plates outside the frame, and records its sample sites.
+
+    It is the innermost handler when a frame begins. The replies are cached in the `Context`, so the
+    outer handlers see each request once, however often the body is traced.
+    """
 
     def __init__(self, frame: Frame) -> None:
         super().__init__()
@@ -48,6 +57,7 @@ class Boundary(Messenger):
             self._lend(msg)
 
     def _request(self, msg: Message) -> Message:
+        """Copy `msg` for the handlers outside, without the parts that belong to one step."""
         request = {key: value for key, value in msg.items() if key != "stop"}
         request["kwargs"] = dict(msg["kwargs"])
         if "cond_indep_stack" in msg:
@@ -61,6 +71,7 @@ class Boundary(Messenger):
         return request
 
     def _lend(self, msg: Message) -> None:
+        """Give the body a copy of a mutable's state, and check afterwards that it is unchanged."""
         name, state = msg["name"], jax.tree.map(lambda leaf: leaf, msg["value"])
         before = jax.tree.leaves(state)
         msg["value"] = state
@@ -93,7 +104,7 @@ class Boundary(Messenger):
 
 
 class Backstop(Messenger):
-    """The outermost handler of a frame: the last chance for a site to get a value or a key."""
+    """The outermost handler of a frame. It raises an error for a site with no value and no key."""
 
     def process_message(self, msg: Message) -> None:
         if (
@@ -111,12 +122,16 @@ class Backstop(Messenger):
 
 
 def all_members(size: int) -> jax.Array:
-    """A plate's indices: concrete, so that indexing by them provably leaves each member its own."""
+    """Return a plate's indices as a concrete array, even while tracing.
+
+    The analyses can then prove that indexing by them gives each member its own element.
+    """
     with jax_internals.right_now():
         return jax.device_put(np.arange(size))
 
 
 def ask_outside(context: Context, request_id: Hashable, request: Message) -> None:
+    """Send `request` to the handlers outside the primitive, and cache a reply that has a value."""
     with context.outside():
         reply = apply_stack(request)
     if reply["value"] is not None:

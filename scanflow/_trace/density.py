@@ -20,7 +20,7 @@ def log_joint(trace: Mapping[str, Message]) -> Array:
 
 
 def potential(model: Model, unconstrained: Mapping[str, Tensor]) -> tuple[Array, Run]:
-    """NumPyro's `potential_energy`, and the run with its flags and other side outputs."""
+    """Return NumPyro's `potential_energy`, and the `Run` that holds the flags and side outputs."""
     with stating(Goal(wants_total=True)) as run, handlers.trace() as trace:
         with numpyro_internals.constraining(unconstrained):
             model()

@@ -1,8 +1,13 @@
-"""Where the elements of an element-wise mask lie in the values of a step or a branch.
+"""Finding the axes on which the values of a body hold the elements of an element-wise mask.
 
-The results say where they must lie: on the leading axes of a leaf, and on the last batch axes of a
-site. Following those axes back through the graph shows which operations treat each element by
-itself, and finds a square leaf that has its elements on the wrong axis.
+For the body's results, convention fixes those axes: a mask lines up with the leading axes of a
+carry or an output, and with the last batch axes of a sample site. Following the axes back through
+the graph serves two purposes:
+
+- It shows which operations treat each element separately, so that `nonfinite` can replace their
+  dead elements.
+- It catches a *square* leaf that is transposed. Under a mask of shape `(N,)`, a carry of shape `(N,
+  N)` passes the check of shapes whichever of its axes holds the elements.
 """
 
 from collections.abc import Sequence
@@ -16,21 +21,33 @@ from scanflow._types import Shape, Traced
 
 
 class LinedUp(NamedTuple):
-    """A result that counts element by element."""
+    """A result of a body that is masked element by element, and where the mask's axes lie in it.
+
+    Attributes:
+        offset: The axis of `value` that matches the mask's first axis. It is None if `value` lacks
+            the mask's axes, so that all of it is needed while any element is live.
+        path: The name of a leaf, whose axes were matched by shape alone. It is None for a sample
+            site or a predicate, whose axes are certain.
+        old: For a leaf of the carry, its value before the step.
+        gaps: If the mask comes from a site's gaps, the `identity` of that path condition.
+    """
 
     value: Traced
-    offset: int | None  # its axis for the mask's first; None if all of it counts for any element
+    offset: int | None
     mask_shape: Shape
-    path: str | None = None  # of a leaf, whose shape alone says where its elements are
-    old: Traced = None  # the same leaf before the step
-    gaps: int | None = None  # the path condition of a site's gaps, if those make the mask
+    path: str | None = None
+    old: Traced = None
+    gaps: int | None = None
 
     def suits(self, mask_shape: Shape) -> bool:
-        """Masks differ in rank only where NumPyro enumerates along some of their axes."""
+        """Whether the axes of a mask of this shape correspond to those of the result's own mask.
+
+        Masks differ in rank only where NumPyro enumerates along some of their axes.
+        """
         return self.offset is None or len(self.mask_shape) == len(mask_shape)
 
     def demand(self, axis: int) -> Demand:
-        """The part of it that belongs to one index along an axis of the mask."""
+        """Return the `Demand` that names the axis of `value` that matches `axis` of the mask."""
         if self.offset is None or self.mask_shape[axis] == 1:
             return Demand(self.value, None)
         return Demand.of(self.value, self.offset + axis)
@@ -57,6 +74,11 @@ def locate_elements(graph: Graph, results: Sequence[LinedUp]) -> None:
 
 
 def check_square_leaves(graph: Graph, results: Sequence[LinedUp], primitive: str) -> None:
+    """Raise if a leaf with two axes of equal size has the mask's elements on the wrong one.
+
+    The evidence is which of its axes shares data with the elements of the sites and the predicates.
+    """
+
     def behind(demands: list[Demand]) -> set[tuple[Var, int]]:
         found = follow(graph, demands).demands
         return {(var, axis) for var, axes in found.items() for axis in axes if axis is not None}

@@ -1,4 +1,8 @@
-"""Exits as effects on the frame being traced: the code after one is live under a smaller mask."""
+"""Recording `break_if`, `continue_if` and `return_if` in the frame being traced.
+
+An exit does not stop the trace. It narrows the frame's mask, so the code after it is live only
+where the exit was not taken.
+"""
 
 from typing import Any
 
@@ -14,6 +18,7 @@ from scanflow._trace.frame import FRAMES, Exit, ExitKind, Frame, both
 
 
 def as_code(code: Any, pred: Any, what: str) -> Any:
+    """Check that `code` is a valid exit code, and return it."""
     is_integer = isinstance(code, (int, np.integer)) or hasattr(code, "dtype")
     if not is_integer or not jnp.issubdtype(jnp.result_type(code), jnp.integer):
         raise TypeError(f"{what}: `code` must be a positive integer, but got {code!r}.")
@@ -26,7 +31,7 @@ def as_code(code: Any, pred: Any, what: str) -> Any:
 
 
 def leave(kind: ExitKind, pred: Any, code: Any = 0, value: Flat | None = None) -> None:
-    """Take an exit where the boolean array `pred` holds."""
+    """Record an exit that is taken where the boolean array `pred` holds, and narrow the mask."""
     what = f"sf.{kind}_if"
     frame = _innermost_frame(kind, what)
     before = frame.condition
@@ -56,13 +61,14 @@ def leave(kind: ExitKind, pred: Any, code: Any = 0, value: Flat | None = None) -
 
 
 def _any_live(frame: Frame) -> Any:
+    """Return whether any element reaches the current point, or None if that is certain."""
     return both(
         frame.entered, None if frame.condition.mask is None else any_live(frame.condition.mask)
     )
 
 
 def _innermost_frame(kind: ExitKind, what: str) -> Frame:
-    """The current frame, once it is sure that the exit can get from there to where it leads."""
+    """Return the current frame, after checking that the exit has a loop or a function to leave."""
     targets = ("function",) if kind == "return" else ("loop", "map")
     target = next((f for f in reversed(FRAMES) if f.context.kind in targets), None)
     if target is None and kind == "return":

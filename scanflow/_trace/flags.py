@@ -22,17 +22,24 @@ from scanflow._sites.record import side_output
 from scanflow._trace.frame import FRAMES, current_mode
 from scanflow._types import Array, Mask, Shape
 
-# Only in NumPyro's first trace. It makes `MCMC` run the model again for each draw.
+# The name of a dummy deterministic site that is added to NumPyro's first trace alone. It makes
+# `MCMC` run the model again for each draw, so that the flags of the kept draws are checked.
 _REPLAY = "_scanflow_replay"
 
 
 @dataclass(frozen=True, eq=False)
 class Flag:
-    """Something that can go wrong at run time."""
+    """Something that can go wrong at run time.
+
+    Attributes:
+        warns_at_once: Whether to warn outside `jit` too, where the flag's value is concrete.
+        is_heeded: Returns whether the model checks for the problem itself, which silences the flag.
+            The answer is known only once the model has been traced.
+    """
 
     message: str
-    warns_at_once: bool = False  # also outside `jit`
-    is_heeded: Callable[[], bool] = lambda: False  # by the model itself, once it has been traced
+    warns_at_once: bool = False
+    is_heeded: Callable[[], bool] = lambda: False
 
 
 @jax.tree_util.register_pytree_node_class
@@ -52,7 +59,7 @@ class Flags(OrderedDict[tuple[str, Shape], Array]):
 
     @classmethod
     def of(cls, run: Run) -> "Flags":
-        """The flags that a finished run has raised, less those that the model reads itself."""
+        """Collect the flags of a finished run, except those that the model checks itself."""
         flags = cls()
         for flag, has_happened in run.outputs:
             if isinstance(flag, Flag) and not flag.is_heeded():
@@ -67,7 +74,7 @@ class Flags(OrderedDict[tuple[str, Shape], Array]):
             self[key] = jnp.maximum(first, self[key]) if key in self else first
 
     def raise_first(self) -> None:
-        """Raise the first flag that holds. The values must be concrete, and may be batched."""
+        """Raise an error for the first flag set. Values must be concrete, and may be batched."""
         for (message, shape), places in self.items():
             if (found := np.ravel(places)[np.ravel(places) >= 0]).size:
                 entry = list(map(int, np.unravel_index(found[0], shape)))
@@ -81,7 +88,10 @@ class Flags(OrderedDict[tuple[str, Shape], Array]):
 
 
 def emit(key: Hashable, value: Array) -> None:
-    """Send a side output to the caller of the run. That of a `Flag` is where it has happened."""
+    """Send a side output to the caller of the run.
+
+    If `key` is a `Flag`, then `value` is the mask of where the problem occurred.
+    """
     mode = current_mode()
     if mode.run is None and mode.is_potential:  # most points that a sampler tries are never kept
         return
@@ -97,6 +107,8 @@ def emit(key: Hashable, value: Array) -> None:
 
 
 def _warn_if(flag: Flag, has_happened: Mask) -> None:
+    """Warn if the mask holds anywhere, through a host callback if it is traced."""
+
     @cache  # once for a program, however many draws raise the flag
     def report() -> None:
         if not flag.is_heeded():

@@ -1,4 +1,9 @@
-"""The state of one step, branch or function while it is being traced."""
+"""The state of one step, branch or function while it is being traced.
+
+A `Context` belongs to one call of a primitive, such as `sf.scan`. A `Frame` belongs to one trace of
+one of its bodies, and collects the sites, exits and inputs that the body produces. A context can
+have several frames: one for each branch, and a new one whenever a body is traced again.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -33,16 +38,31 @@ FRAMES: list["Frame"] = []
 
 
 class Exit(NamedTuple):
+    """One call of `break_if`, `continue_if` or `return_if`.
+
+    Attributes:
+        taken: Where the exit is reached and its predicate holds.
+        value: What a `return_if` returns.
+        depth: How many exits precede it.
+        predicate: For a `continue_if`, the predicate before it was combined with the frame's mask.
+    """
+
     kind: ExitKind
     taken: Mask
     code: Array
-    value: Flat | None  # what a return gives
+    value: Flat | None
     depth: int
-    predicate: Mask | None = None  # as the user wrote it
+    predicate: Mask | None = None
 
 
 class Observed(NamedTuple):
-    """A site that a `trace` outside the frame is waiting for."""
+    """A site that a frame has recorded, whether latent, observed or deterministic.
+
+    Attributes:
+        source: Its message, or its record if it comes from an inner primitive.
+        observers: The `trace` handlers outside the frame, or their proxies, that wait for it.
+        condition: The path condition under which it ran.
+    """
 
     source: Message | Site
     observers: list[Handler]
@@ -50,14 +70,17 @@ class Observed(NamedTuple):
 
 
 class LatentInput(NamedTuple):
-    """A latent site whose value is an input of the step's graph, for a pass to deal with."""
+    """A latent site whose value is an input of the step's graph, to be handled by a chain."""
 
     value: Traced
     choices: np.ndarray | None  # the values of a discrete one
 
 
 class Context:
-    """The point at which a primitive was called. It outlasts the traces of the primitive's body."""
+    """The surroundings of one call of a primitive: its JAX trace, handlers and inference mode.
+
+    It persists across all the traces of the primitive's bodies.
+    """
 
     def __init__(
         self, primitive: str, kind: Kind, length: int | None = None, reverse: bool = False
@@ -70,20 +93,23 @@ class Context:
         self._frames = list(FRAMES)
         self.outermost: Context = FRAMES[0].context if FRAMES else self
         self.mode = InferenceMode.of(real_handlers())
-        # What was asked of the outside: once only, however often the body is traced.
+        # The params, plates and keys obtained from the outer handlers. Each is requested only once,
+        # however often the body is traced.
         self.replies: dict[Hashable, Message] = {}
         self.assumptions = Assumptions()
         self.log = Log()
-        # Of the outermost primitive: whether it has exits or branches, and the users' series in it.
+        # These two are kept on the outermost context only: whether there is any exit or branch
+        # inside it, and the user's concrete data, each array with a name for error messages.
         self.has_decisions = False
         self.data: list[tuple[str, Tensor]] = []
 
     def decision(self, value: Array, role: Role) -> Array:
-        """Note that `value` decides an exit or a branch."""
+        """Note that `value` decides an exit or a branch, and mark it if the goal asks for that."""
         self.outermost.has_decisions = True
         return mark(value, role) if self.mode.goal.marks_decisions else value
 
     def note_data(self, series: Iterable[tuple[str, Any]]) -> None:
+        """Remember the concrete ones among these named arrays, so that `nans` can name them."""
         self.outermost.data += [pair for pair in series if not jax_internals.is_tracer(pair[1])]
 
     def find(self, kind: type[H]) -> H | None:
@@ -96,7 +122,7 @@ class Context:
         return handler
 
     def loops_under(self, handler: Handler | None) -> "list[Frame]":
-        """The loops around this primitive that stand inside a real handler."""
+        """Return the loops between a real handler and this primitive, outermost first."""
         proxies = (h for h in self.handlers if isinstance(h, HandlerProxy) and h.real is handler)
         return next((proxy.loops for proxy in proxies), [])
 
@@ -117,32 +143,51 @@ class Context:
 
 @dataclass(eq=False)
 class Frame:
+    """What has been collected so far while tracing one body.
+
+    Attributes:
+        label: Tells apart the bodies of one primitive, such as its branches.
+        condition: The path condition at the current point. Each exit narrows it.
+        inputs: The inputs of the graph, each as its tracer and its value at the first step.
+        series: The scanned inputs, each as the tracer of one row and the whole series.
+        entered: In a loop with exits, whether any element is still running as the step begins.
+        nested: In a map, the inner loops that have been offered for compaction.
+        used_placeholder: A placeholder that was used as an array. No sample site may follow it.
+        closed_by: While code that may have no sites or exits is traced, its name, such as `until`.
+        undrawn: The inputs that stand for the tails of short series, where there was no key to draw
+            them, with the names of their sites.
+        masks: For each exit, whether any element is live after it.
+        unskipped: Where no `continue_if` held, whatever the other exits did.
+        lined_up: The results that are masked element by element.
+        postponed: The requests for params whose initial values are computed in this body.
+        checks: Functions to call once the body has returned.
+        writes: For each array made by `write_rows`, by its `id`: the array, the array before the
+            write, the indices and the rows.
+    """
+
     context: Context
     label: str
     condition: PathCondition
     trace: Any = field(default_factory=jax_internals.current_trace)
 
-    # Inputs of the graph, each with its value at the first step or with its whole series.
     inputs: list[tuple[Any, Any]] = field(default_factory=list)
     series: dict[Any, tuple[Any, Any]] = field(default_factory=dict)
-    entered: Any = None  # whether any element of a loop is left
+    entered: Any = None
     latent_inputs: dict[str, LatentInput] = field(default_factory=dict)
-    nested: list[tuple] = field(default_factory=list)  # the loops in a map that it may pack
-    used_placeholder: Placeholder | None = None  # after which no site may follow
-    # What is being traced, if it is something in which no site or exit may stand.
+    nested: list[tuple] = field(default_factory=list)
+    used_placeholder: Placeholder | None = None
     closed_by: str | None = None
-    undrawn: list[tuple[str, Any]] = field(default_factory=list)  # tails that had no key
+    undrawn: list[tuple[str, Any]] = field(default_factory=list)
 
     exits: list[Exit] = field(default_factory=list)
-    masks: list[Any] = field(default_factory=list)  # whether anything is live, after each exit
-    unskipped: Any = None  # where no `continue_if` held, whatever the other exits did
+    masks: list[Any] = field(default_factory=list)
+    unskipped: Any = None
     sites: list[Observed] = field(default_factory=list)
     site_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     lined_up: list[LinedUp] = field(default_factory=list)
     keys_drawn: int = 0
-    postponed: list[tuple[Any, Message]] = field(default_factory=list)  # params with traced inits
-    checks: list[Callable[[], None]] = field(default_factory=list)  # to run after the body
-    # The rows written to make an array, by its id: (array, array before, indices, rows).
+    postponed: list[tuple[Any, Message]] = field(default_factory=list)
+    checks: list[Callable[[], None]] = field(default_factory=list)
     writes: dict[int, tuple[Any, Any, Any, Any]] = field(default_factory=dict)
 
     @property
@@ -154,13 +199,17 @@ class Frame:
         return self.condition.mask is not None or self.context.length == 0
 
     def new_input(self, like: Any, first_value: Tensor) -> Array:
+        """Add an input to this frame's graph, and return its tracer."""
         with jax_internals.under_trace(self.trace):
             tracer = new_input(like)
         self.inputs.append((tracer, first_value))
         return tracer
 
     def latent_input(self, name: str, like: Shaped, choices: np.ndarray | None = None) -> Array:
-        """The value of a site that a pass will deal with. Branches that hold the site share it."""
+        """Return the latent input that stands for a site's value.
+
+        Branches that hold the same site share one input, which takes the union of their `choices`.
+        """
         if name in self.latent_inputs:
             value, known = self.latent_inputs[name]
             choices = None if known is None or choices is None else np.union1d(known, choices)
@@ -171,6 +220,7 @@ class Frame:
         return value
 
     def choose(self, name: str, choices: np.ndarray, shape: Shape) -> Array:
+        """Return the integer latent input of a discrete site that takes the values `choices`."""
         return self.latent_input(name, jax.ShapeDtypeStruct(shape, jnp.result_type(int)), choices)
 
     def record(self, source: Message | Site, observers: list[Handler]) -> Observed:
@@ -183,7 +233,7 @@ class Frame:
         return site
 
     def enter(self) -> None:
-        """Make `entered`, which a loop needs as soon as it has an exit."""
+        """Create the input `entered`, which a loop needs as soon as it has an exit."""
         if self.is_loop and self.entered is None:
             self.entered = self.new_input(np.array(True), np.array(True))
 
@@ -207,6 +257,7 @@ class Frame:
         return (self.context.length or 0) - 1 - self.index if self.context.reverse else self.index
 
     def require_current(self, what: str, remedy: str) -> None:
+        """Raise unless a site or an exit, described by `what`, is allowed at this point."""
         if self.closed_by is not None:
             raise ValueError(
                 f"{what} is inside {self.closed_by} of {self.context.primitive}, which may only "
@@ -235,7 +286,10 @@ class HandlerProxy(Messenger):
 
 
 class StepHandler(Messenger):
-    """A handler of scanflow's own, which knows that it acts on one step of the loops around it."""
+    """A handler of scanflow's own that is told which loops lie between it and each site.
+
+    Its proxy calls `process_step` with those loops, and does no slicing of series on its behalf.
+    """
 
     def process_message(self, msg: Message) -> None:
         self.process_step(msg, [])
@@ -246,7 +300,7 @@ class StepHandler(Messenger):
 
 @contextmanager
 def stating(goal: Goal) -> Iterator[Run]:
-    """Run a `with` block as a model of its own, with a goal that need not be inferred."""
+    """Run a `with` block as a separate model with this goal, hiding all handlers and frames."""
     frames = list(FRAMES)
     FRAMES.clear()
     try:
@@ -257,7 +311,7 @@ def stating(goal: Goal) -> Iterator[Run]:
 
 
 def whole_series(value: object) -> object:
-    """All that `value` is at any step, if it is a row of a series; or else itself."""
+    """Return the series of which `value` is the current row, or `value` itself if it is no row."""
     for frame in reversed(FRAMES):
         value = next((whole for row, whole in frame.series.values() if row is value), value)
     return value
@@ -268,7 +322,7 @@ def current_mode() -> InferenceMode:
 
 
 def placeholder(what: str, sites: str, like: Shaped) -> Placeholder:
-    """What stands for an array that depends on these hidden sites."""
+    """Make a `Placeholder` for the array `what`, which depends on the marginalised `sites`."""
     trace = current_mode().constraining_trace
     if trace is not None:  # so that `get_samples()` leaves it out
         ValuedSites.watching(trace)
@@ -278,14 +332,19 @@ def placeholder(what: str, sites: str, like: Shaped) -> Placeholder:
 
 
 def note_placeholder_use(value: Placeholder) -> None:
-    """Close the model to further sites, since ones have just stood in for `value`."""
+    """Forbid any further sample site, because an array of ones has just stood in for `value`.
+
+    Where later sites cannot be watched, or a later step could read the ones, this raises at once.
+    Outside every primitive, the run of a query lets the use pass.
+    """
     mode = current_mode()
     trace = mode.summing_trace or mode.constraining_trace
     if any(frame.context.kind == "loop" for frame in FRAMES):
         value.refuse("the next step")
     if FRAMES:
         FRAMES[-1].used_placeholder = value
-    elif trace is not None and trace.fn is not None:  # else its owner holds its dict already
+    # A trace without `fn` is a `with` block, whose caller already holds the dict of sites.
+    elif trace is not None and trace.fn is not None:
         ValuedSites.watching(trace).used_placeholder = value
     elif mode.query is None:
         value.refuse("a function of arrays")

@@ -1,4 +1,4 @@
-"""One step of what a handler outside a loop supplies: a value, a mask or a scale."""
+"""Taking one step's row of a value, mask or scale that a handler outside a loop supplies."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,12 +14,22 @@ from scanflow._types import Array, Tensor
 
 
 class StepValue(NamedTuple):
+    """One step of a supplied value.
+
+    `applies` says whether a series that is shorter than its loop reaches this step. It is None if
+    the value covers every step.
+    """
+
     value: Any
-    applies: Any = None  # whether a short series reaches this step; None for a whole one
+    applies: Any = None
 
 
 def step_value(value: Tensor, step_shape: tuple, loops: Sequence[Frame], name: str) -> StepValue:
-    """Axes beyond those of one step are time, and belong to the innermost loops."""
+    """Return this step's part of a value that a handler supplies for the site `name`.
+
+    Leading axes beyond `step_shape` are time axes, and belong to the innermost of `loops`. A value
+    without them is used at every step. A series may be shorter than its loop, but not longer.
+    """
     if isinstance(value, (list, tuple)):
         value = np.asarray(value)
     shape = np.shape(value)
@@ -48,6 +58,11 @@ def step_value(value: Tensor, step_shape: tuple, loops: Sequence[Frame], name: s
 
 
 def _row(series: Any, loops: Sequence[Frame], lengths: tuple[int, ...]) -> Any:
+    """Pad `series` with zeros to `lengths`, and return its row for the current step of `loops`.
+
+    A series from outside becomes a scanned input, since indexing it would cost O(T) per step in the
+    gradient.
+    """
     if not loops:
         return series
 
@@ -72,7 +87,10 @@ def _row(series: Any, loops: Sequence[Frame], lengths: tuple[int, ...]) -> Any:
 def step_weight(
     weight: Array, batch_shape: tuple, loops: Sequence[Frame], name: str, what: str
 ) -> Any:
-    """An outer mask or scale at this step. It may run along time, but not enlarge the site."""
+    """Return this step's part of an outer mask or scale.
+
+    It may have time axes, but may not enlarge the site's batch shape.
+    """
     shape = np.shape(weight)
     time_rank = max(len(shape) - len(batch_shape), 0)
     along = loops[max(len(loops) - time_rank, 0) :] if time_rank else ()

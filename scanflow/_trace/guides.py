@@ -1,4 +1,8 @@
-"""What SVI would get wrong in silence, found once, when it starts."""
+"""Checks, made once as SVI starts, for two kinds of model that it would silently get wrong.
+
+An autoguide keeps the supports of its first trace, so none may depend on a latent. And if a
+continuous latent decides an exit or a branch, the gradients miss any jump in the density there.
+"""
 
 from weakref import WeakSet
 
@@ -14,7 +18,7 @@ _studied: WeakSet[Handler] = WeakSet()  # a handler of each run that has been ch
 
 
 def check_guide(context: Context, sites: list[Site]) -> None:
-    """For a primitive that stands in no other, with the sites that it is about to publish."""
+    """Run the checks for an outermost primitive, given the sites that it is about to publish."""
     callers = context.mode.callers
     if callers.autoguide is not None and any(map(_has_array_bounds, sites)):
         _check_supports(ModelInfo(callers.autoguide))

@@ -1,4 +1,9 @@
-"""How an element-wise mask lines up with sites, carries and outputs."""
+"""How an element-wise mask lines up with sites, carries and outputs.
+
+A mask lines up with the last batch axes of a sample site, as in `handlers.mask`, and with the
+leading axes of any other array. So a mask of shape `(N,)` suits a site in a plate of size N, and a
+carry of shape `(N, D)`.
+"""
 
 from typing import Any
 
@@ -43,7 +48,7 @@ def is_enumerated(mask: Mask | None) -> bool:
 
 
 def common_shape(first: tuple, second: tuple, what: str) -> tuple:
-    """The shape of two predicates taken together."""
+    """Return the broadcast shape of two predicates, or raise if their axes do not correspond."""
     pairs = zip(reversed(first), reversed(second), strict=False)
     agree = all(1 in pair or pair[0] == pair[1] for pair in pairs)
     if agree and (not first or not second or len(first) == len(second) or current_mode().enum):
@@ -55,7 +60,7 @@ def common_shape(first: tuple, second: tuple, what: str) -> tuple:
 
 
 def for_site(mask: Mask, batch_shape: tuple, plate_dims: frozenset[int], name: str) -> Mask:
-    """`mask`, checked to line up with a site's batch axes as `handlers.mask` would."""
+    """Return `mask`, after checking that it lines up unambiguously with a site's batch axes."""
     if mask.size == 1:
         return mask.reshape(())
     if is_enumerated(mask):
@@ -87,11 +92,12 @@ def for_site(mask: Mask, batch_shape: tuple, plate_dims: frozenset[int], name: s
 
 
 def leading_part(mask: Mask) -> Mask:
+    """Drop the trailing axes of size 1 from `mask`."""
     return mask.reshape(without_trailing_ones(mask.shape))
 
 
 def for_leaf(mask: Mask, shape: tuple) -> Mask | None:
-    """`mask`, lined up with the leading axes of an array; None if the array lacks them."""
+    """Reshape `mask` to match the leading axes of an array, or return None if it lacks them."""
     if is_enumerated(mask):
         return extend_to(mask, mask.ndim + _event_rank(mask, shape))
     mask = leading_part(mask)
@@ -103,7 +109,7 @@ def for_leaf(mask: Mask, shape: tuple) -> Mask | None:
 def line_up(
     frame: Frame, mask: Mask | None, leaf: Array, path: str | None, old: Any = None, skip: int = 0
 ) -> None:
-    """Note that a leaf counts under `mask`, which lines up with its axes after the first `skip`."""
+    """Record where the axes of an element-wise mask lie in `leaf`: after its first `skip` axes."""
     if mask is not None and mask.size > 1:
         has_axes = not is_enumerated(mask) and for_leaf(mask, leaf.shape[skip:]) is not None
         frame.lined_up.append(LinedUp(leaf, skip if has_axes else None, mask.shape, path, old))
@@ -115,7 +121,10 @@ def line_up_all(frame: Frame, mask: Mask | None, tree: Flat) -> None:
 
 
 def line_up_site(frame: Frame, mask: Mask | None, site: Site, gaps: int | None = None) -> None:
-    """The same for a site. A sample site's parameters count through its density."""
+    """Like `line_up`, for the arrays of a site.
+
+    A sample site's parameters need no record of their own, since they are upstream of its density.
+    """
     if not site.spec.is_sample:
         for leaf in leaves_of(site.value):
             line_up(frame, mask, leaf, f"site '{site.spec.name}'", skip=site.spec.time_rank)
@@ -127,7 +136,10 @@ def line_up_site(frame: Frame, mask: Mask | None, site: Site, gaps: int | None =
 
 
 def _event_rank(mask: Mask, shape: tuple) -> int:
-    """Enumerated axes are counted from the right, so find the fewest axes that are not batch."""
+    """Return the fewest trailing axes to drop from `shape` so that it broadcasts with `mask`.
+
+    Enumerated axes are counted from the right, so such a mask cannot line up with the leading axes.
+    """
     for rank in range(len(shape)):
         pairs = zip(reversed(shape[: len(shape) - rank]), reversed(np.shape(mask)), strict=False)
         if all(1 in pair or pair[0] == pair[1] for pair in pairs):

@@ -1,8 +1,8 @@
-"""One symbolic run of a whole model: its sites, their shapes, and what each of them reads.
+"""One symbolic run of a whole model: its sites, their shapes, and what each of them depends on.
 
-Every latent without a value is given one that depends on an input of the graph, its *source*. The
-model can make further sources through `Goal.source`. What a site reads is then the set of sources
-from which the graph computes it.
+Every latent without a value is given a feasible point plus a scalar input of the graph, its
+*source*, which is named after the site. The model can make further sources through `Goal.source`. A
+value *reads* a source if the graph computes it from that input.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -37,12 +37,12 @@ Model = Callable[[], object]
 
 
 class SiteInfo(NamedTuple):
-    """A site of the trace. The fields after `is_unset` are those of a sample site."""
+    """The static facts about one site. The fields after `is_unset` apply to sample sites only."""
 
     kind: str  # "latent", "observed", "factor", "deterministic" or "param"
     shape: Shape | None  # None if its value is a pytree
-    axes: tuple[Axis, ...]  # of the loops around it, outermost first
-    plates: tuple  # NumPyro's frames
+    axes: tuple[Axis, ...]  # the axes of the loops around it, outermost first
+    plates: tuple  # its `cond_indep_stack`
     is_unset: bool  # whether the model and its handlers leave any of it without a value
     batch_shape: Shape = ()
     unconstrained_shape: Shape | None = None  # of an unset continuous latent
@@ -65,7 +65,7 @@ class _Values(NamedTuple):
 
 
 class ModelInfo:
-    """What one trace of `model()`, with this goal, shows.
+    """The sites of a model and the dependencies between them, from one trace with a given goal.
 
     Attributes:
         sites: The sample, deterministic and param sites, in the order of the trace.
@@ -83,7 +83,7 @@ class ModelInfo:
     def _run(self, model: Model, goal: Goal) -> tuple[_Values, dict[str, Any], Any]:
         outermost, seed = jax_internals.current_trace(), new_input(np.uint32(0))
         sources: dict[str, Array] = {}
-        unset: dict[str, set[str]] = {}  # with the families of a latent
+        unset: dict[str, set[str]] = {}  # by site; for a latent, its classes of distribution
 
         def source(name: str) -> Array:
             with jax_internals.under_trace(outermost):
@@ -154,6 +154,7 @@ class ModelInfo:
         return {n for n, x in self.unset_params.items() if not seeded.isdisjoint(leaves_of(x, Var))}
 
     def _read_by(self, trees: Mapping[K, PyTree]) -> dict[K, Sources]:
+        """Return, for each tree, the sources that any of its values reads."""
         targets = leaves_of(trees, Var)
         found = Dependence().run(self._graph, self._sources, targets)
         facts = dict(zip(targets, found, strict=True))
@@ -179,7 +180,10 @@ class ModelInfo:
         return self._read_by(self._values.supports)
 
     def decisions_read(self) -> Sources:
-        """The sources that decide the exits and branches behind any density, if they are marked."""
+        """The sources that decide any exit or branch on which a density depends.
+
+        This needs a goal with `marks_decisions`.
+        """
         analysis = _Decisions()
         analysis.run(self._graph, self._sources, leaves_of(self._values.densities, Var))
         return analysis.found
@@ -190,7 +194,11 @@ class ModelInfo:
         return {name: read for name, read in self._read_by(self._values.live).items() if read}
 
     def live_entries(self, names: Iterable[str]) -> dict[str, np.ndarray]:
-        """The live mask of each of these sites, if concrete data alone decide it."""
+        """Return the concrete live masks of these sites, with their batch shapes.
+
+        A site whose mask depends on a source is left out. If any other's mask depends on a traced
+        value, the result is empty.
+        """
         masks = {name: self._values.live[name] for name in names if name not in self.deciders}
         traced = dict.fromkeys(self._graph.without_tracers()[1], frozenset(["traced"]))
         if any(Dependence().run(self._graph, traced, leaves_of(masks, Var))):
@@ -216,6 +224,8 @@ def reading(read_by: Mapping[K, Sources], sources: Iterable[str]) -> frozenset[K
 
 
 class _Decisions(Dependence):
+    """Collects in `found` the sources that reach any marked value."""
+
     found: Sources = frozenset()
 
     def transfer(
@@ -227,6 +237,7 @@ class _Decisions(Dependence):
 
 
 def _site_info(site: Message, families: set[str] | None) -> SiteInfo:
+    """Summarise a site. `families` is None unless the site was left without a value."""
     place = record_of(site).spec.axes, tuple(site["cond_indep_stack"]), families is not None
     if site["type"] != "sample":
         is_array = jax.tree_util.all_leaves([site["value"]])

@@ -1,9 +1,12 @@
-"""Naming the gap or the NaN covariate that reaches a live density.
+"""Raising a helpful error when a gap or a NaN covariate in the data reaches a live density.
 
-A NaN that the parameters make is not the data's fault, and a sampler may start elsewhere. So the
-primitive is run again, following the NaNs of its concrete data alone. Outside `jit` that happens
-once a density is NaN. Under `jit` no density is known, so it happens while tracing, with stand-ins
-for the traced values, and counts only where those cannot steer a NaN to a density or away from it.
+A NaN that comes from the parameters is not the data's fault, and a sampler may simply start
+elsewhere. To tell the two apart, the primitive is run again, tracking only the NaNs of its concrete
+data (see `_ir.taint`).
+
+Outside `jit`, that happens once a density turns out to be NaN. Under `jit` no density is known, so
+it happens while tracing, with arbitrary stand-ins for the traced values. A NaN is then reported
+only if no traced predicate or index could change whether it reaches the density.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,11 +37,15 @@ REMEDY = (
 
 
 def _are_checked(sites: Sequence[Site], mode: InferenceMode) -> bool:
-    """Elsewhere a NaN simply stays one, as it would in the Python program."""
+    """Whether to look for NaNs: in the first run of inference, or if a site's data may have gaps.
+
+    Otherwise a NaN simply propagates, as it would in the Python program.
+    """
     return mode.is_starting or any(site.spec.is_data for site in sites)
 
 
 def has_nan_density(sites: Sequence[Site], mode: InferenceMode) -> Mask | None:
+    """Return whether any live density is NaN or hides one, or None if the sites are not checked."""
     scored = [site for site in sites if site.log_prob is not None]
     if not scored or not _are_checked(scored, mode):
         return None
@@ -71,7 +78,11 @@ def _with_hidden(site: Site, log_prob: Array) -> Array:
 
 
 def with_hidden_nans(log_prob: Array, fn: Distribution, value: Array, is_discrete: bool) -> Array:
-    """`log_prob`, with the NaN of a value that is merely outside the support, or of a logit."""
+    """Return `log_prob`, set to NaN where it hides a NaN in the value or in the parameters.
+
+    A NaN value may score `-inf`, as if it were merely outside the support. A discrete distribution
+    may give a finite density although one of its parameters is NaN.
+    """
     value = jnp.broadcast_to(value, jnp.shape(log_prob) + fn.event_shape)
     own = where(jnp.isnan(value), value, 0).sum(range(-fn.event_dim, 0))
     log_prob = where(jnp.isinf(log_prob), log_prob + own, log_prob)
@@ -79,8 +90,10 @@ def with_hidden_nans(log_prob: Array, fn: Distribution, value: Array, is_discret
 
 
 def _raise_if_from_data(context: Context, sites: Callable[[], Sequence[Site]]) -> None:
+    """Trace the densities again, and raise if a NaN in a concrete array reaches one of them."""
+
     def densities() -> list[tuple[str, Traced]]:
-        # Each site's own, since a hidden chain pools those of the sites that read it.
+        # Score each site from its own `fn`. A chain pools the `log_prob` of its dependent sites.
         scored = (site for site in sites() if site.log_prob is not None)
         return [(x.spec.name, _with_hidden(x, x.fn.log_prob(x.value))) for x in scored]
 
@@ -123,7 +136,7 @@ def _stand_in(var: Var) -> Array:
 
 
 class _Steering(Dependence):
-    """Marks as "steered" each value to which a traced choice decides whether the NaN gets."""
+    """Labels a value "steered" if a traced predicate or index decides if the NaN reaches it."""
 
     def steered(self, node: Node, predicate: Sources, output: Var) -> Sources:
         return predicate | {"steered"} if "traced" in predicate else predicate

@@ -40,7 +40,8 @@ from scanflow._trace.frame import (
 from scanflow._types import Array, Key, Tensor
 
 _SITES = ("sample", "deterministic")
-# Under `infer_discrete`, the paths that loops take as given, by the `enum` handler of that call.
+# For each `infer_discrete` call, keyed by its `enum` handler: the decoded values of the discrete
+# sites. Loops use these values rather than summing the sites out.
 DECODED: WeakKeyDictionary[Handler, dict[str, Array]] = WeakKeyDictionary()
 SITE_REMEDY = "Remove that transformation, or use sf.scan, sf.map or sf.cond in its place."
 
@@ -53,7 +54,7 @@ def _proxy_for(handler: Handler, frame: Frame) -> HandlerProxy:
 
 
 def planned_shape(message: Message) -> tuple[int, ...]:
-    """A site's shape in one step once all plates have acted, less any enumerated axes."""
+    """Predict a site's shape in one step once all plates have expanded it, less enumerated axes."""
     if message["type"] != "sample":
         return np.shape(message["value"])
     shape = full_shape(message)
@@ -71,7 +72,7 @@ def planned_shape(message: Message) -> tuple[int, ...]:
 
 
 class Collector(HandlerProxy):
-    """Holds a trace's sites back until the frame is done."""
+    """The proxy of a `trace` handler. It holds the sites back until the primitive has finished."""
 
     def process_message(self, msg: Message) -> None:
         self.real.process_message(msg)
@@ -91,7 +92,7 @@ class Collector(HandlerProxy):
 
 
 def observed(frame: Frame, msg: Message) -> Observed:
-    """The frame's record of a message, made when the first handler sees it finished."""
+    """Return the frame's record of a finished message, creating it for the first handler to ask."""
     last = frame.sites[-1].source if frame.sites else None
     if isinstance(last, dict) and last.get("_original") is msg:
         return frame.sites[-1]
@@ -101,7 +102,7 @@ def observed(frame: Frame, msg: Message) -> Observed:
 
 
 class _Seeder(HandlerProxy):
-    """Takes one key per site from outside, and folds the step's number into it."""
+    """The proxy of `seed`. It takes one key per site from outside, and folds in the step number."""
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] not in ("sample", "prng_key", "plate", "control_flow"):
@@ -127,7 +128,7 @@ class _Seeder(HandlerProxy):
 
 
 class _StepProxy(HandlerProxy):
-    """Lets a handler act, and takes this step's row of any series that it supplies."""
+    """The proxy of any other handler. It takes this step's row of any series supplied."""
 
     def process_message(self, msg: Message) -> None:
         handler = self.real
@@ -165,7 +166,11 @@ class _StepProxy(HandlerProxy):
         self._check_stateless(msg)
 
     def _give_way(self, msg: Message) -> None:
-        """A site whose value a handler supplies is that value, and is not accelerated."""
+        """Note that the handler supplies this site's value, which rules out accelerating the site.
+
+        If it was being accelerated, the body is traced again without that. An init strategy is
+        exempt, since it only chooses a starting point.
+        """
         notes = notes_of(msg)
         notes.is_start = numpyro_internals.init_strategy_of(self.real) is not None
         if notes.method is not None and not notes.is_start:
@@ -193,6 +198,7 @@ class _StepProxy(HandlerProxy):
             )
 
     def _check_stateless(self, msg: Message) -> None:
+        """Raise if a user's handler has stored a tracer of this body, which would leak."""
         if type(self.real).__module__.startswith((handlers.__name__, "scanflow.")):
             return
         if any(map(self.frame.owns, leaves_of(dict(vars(self.real))))):
@@ -205,6 +211,11 @@ class _StepProxy(HandlerProxy):
             )
 
     def _sums_out(self, msg: Message) -> bool:
+        """Act for the enumerating handler at a discrete site in a loop, and return whether it did.
+
+        The site's value becomes a latent input, which the loop's chain will sum out. Under
+        `infer_discrete` it is instead this step of the decoded values, once those are known.
+        """
         mode = self.frame.context.mode
         if not (self.loops and self.real is mode.enumerator and mode.sums_out(msg)):
             return False
@@ -230,6 +241,10 @@ class _StepProxy(HandlerProxy):
         return True
 
     def _constrains(self, msg: Message) -> bool:
+        """Act for a handler that holds unconstrained values, and return whether it did.
+
+        Only this step's row is transformed, using this step's support.
+        """
         source = numpyro_internals.unconstrained_source(self.real)
         if source is None or msg["name"] not in source[0]:
             return False
@@ -248,6 +263,7 @@ class _StepProxy(HandlerProxy):
         return True
 
     def _at_this_step(self, msg: Message) -> Handler:
+        """Return the handler, or for an array `mask` or `scale`, a copy with this step's row."""
         for kind in (handlers.mask, handlers.scale):
             what = kind.__name__
             if self.loops and isinstance(self.real, kind) and np.ndim(getattr(self.real, what)):
@@ -264,6 +280,11 @@ class _StepProxy(HandlerProxy):
         return self.real
 
     def _take_step(self, msg: Message, before: Message) -> None:
+        """Replace the value that the handler has just supplied with this step's row of it.
+
+        A series shorter than the loop goes into `Notes.prefixes` instead. The site is then drawn as
+        usual, and `_settle` lays the series over the draw.
+        """
         name, supplied = before["name"], msg["value"]
         if msg["type"] == "deterministic":
             msg["value"] = jax.tree.map(
@@ -280,7 +301,8 @@ class _StepProxy(HandlerProxy):
             notes.guide = self.real.trace[name]["fn"]
         if applies is None:
             msg["value"], notes.prefixes = value, []
-            # What a handler computes from the step is a draw, and dead steps draw for themselves.
+            # A value that the handler computed within the step counts as a draw, so dead entries do
+            # not keep it.
             notes.given = None if value is supplied and self.frame.owns(value) else value
             return
         # The rest of the stack must go on as if there were no value, so that the tail is drawn.
@@ -297,7 +319,7 @@ class _StepProxy(HandlerProxy):
             msg["value"] = self._undrawn_tail(name, value, msg["is_observed"])
 
     def _as_data(self, msg: Message) -> tuple[Tensor, bool]:
-        """A supplied value as an array, and whether it has gaps, which no live entry may read."""
+        """Convert a supplied value to an array, and say whether it is observed data with gaps."""
         value, what = msg["value"], f"the value given to site '{msg['name']}'"
         if isinstance(value, np.ma.MaskedArray) and not msg["is_observed"]:
             # `Posterior` masks dead draws, and a discrete latent must stay an integer.
@@ -308,11 +330,16 @@ class _StepProxy(HandlerProxy):
         return data, has_gaps
 
     def _merged(self, old: Array, supplied: Any, name: str) -> Array:
+        """Return a deterministic site's supplied value at this step, or `old` beyond its end."""
         value, applies = given.step_value(supplied, np.shape(old), self.loops, name)
         return value if applies is None else where(applies, value, old)
 
     def _undrawn_tail(self, name: str, like: Any, is_observed: bool) -> Array:
-        """A placeholder for a tail that adds nothing. The loop checks that nothing reads it."""
+        """Return a filler for the steps beyond a short observed series, when there is no key.
+
+        Those steps add nothing to the density. The filler is an input of the graph, so that the
+        loop can check that nothing reads it.
+        """
         if not is_observed:
             raise tail_needs_key(name)
         loop = self.loops[0]
@@ -323,7 +350,7 @@ class _StepProxy(HandlerProxy):
 
 
 def key_for(key: Key, name: str, loops: Sequence[Frame]) -> Key:
-    """A key of its own for one site at one step, where there is no `seed` handler to give one."""
+    """Derive a key for one site at one step, for when there is no `seed` handler to supply one."""
     numbers: list[ArrayLike] = [
         np.uint32(zlib.crc32(name.encode())),
         *(loop.count for loop in loops),
@@ -342,7 +369,10 @@ def tail_needs_key(name: str) -> ValueError:
 
 
 def _settle(msg: Message) -> None:
-    """Lay the short series over the value that was drawn."""
+    """Overwrite the drawn value with any short series, at the steps that the series covers.
+
+    A site that is observed through such a series is scored only at those steps.
+    """
     notes = msg.get(NOTES)
     if notes is None or not notes.prefixes:
         return

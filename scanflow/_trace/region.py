@@ -1,4 +1,24 @@
-"""Tracing a body in a frame, and passing its sites and exits on to whatever surrounds it."""
+"""Tracing a body in a frame, and passing its sites and exits on to whatever surrounds it.
+
+A *body* is the step of a loop, a branch, or a function with early returns. Every primitive handles
+its bodies in the same three stages:
+
+1. `stage_body` traces a body into a graph, with a proxy in the place of each handler.
+2. At the end of that trace, `Closing` guards each site and exit with the mask under which it is
+   reached.
+3. `conclude` evaluates the primitive. It publishes each site to the `trace` handlers that wait for
+   it, or records it in the enclosing frame, and takes the exits that lead further out.
+
+Take this body, traced under a mask `m`:
+
+    a = numpyro.sample("a", ...)     # depth 0, live where m
+    sf.break_if(p)                   # taken where m & p
+    b = numpyro.sample("b", ...)     # depth 1, live where m & ~p
+
+Both sites are traced whatever `p` is. Each leaves with its `live` mask, and with a log density that
+is 0 where it is dead. The masks are scalars unless a predicate is an array; `masks` has the rules
+for lining those up. The arrays have one step's shapes here, and a loop adds the time axis later.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -63,11 +83,18 @@ T = TypeVar("T")
 
 
 class Staged(NamedTuple, Generic[T]):
-    """A traced body. `result` has a `Var` in the place of each array."""
+    """A traced body.
+
+    Attributes:
+        result: What the body returned, with a `Var` in the place of each array.
+        inputs: The inputs of the graph, each with its value at the first step.
+        series: The scanned inputs, each with its whole series.
+        used_placeholder: A placeholder that the body used as an array, if there is one.
+    """
 
     program: Program
     result: T
-    inputs: dict[Var, Tensor]  # each with its value at the first step
+    inputs: dict[Var, Tensor]
     series: dict[Var, Tensor]
     used_placeholder: Placeholder | None
 
@@ -82,8 +109,12 @@ def stage_body(
 def stage_once(
     context: Context, body: Callable[[Frame], T], label: str = "", mask: Mask | None = None
 ) -> Staged[T]:
-    """One attempt at `stage_body`, which may raise `Retrace`."""
-    # What the frame holds from outside. The frame itself must not outlive its trace.
+    """Make one attempt at `stage_body`, which may raise `Retrace`.
+
+    If the body computes a param's initial value, that is evaluated at the first step and sent to
+    the outer handlers. The body must then be traced again with their reply.
+    """
+    # Carries the frame's untraced contents out, since the frame must not outlive its trace.
     outside: list[Any] = []
 
     def traced() -> Any:
@@ -126,6 +157,11 @@ def stage_once(
 
 
 def _run_in(frame: Frame, body: Callable[[Frame], Any]) -> Any:
+    """Run `body` in `frame`, under proxies of the outer handlers.
+
+    If a distribution rejects its arguments in code that may be dead, the body is traced again
+    without validation.
+    """
     outer = [h for h in frame.context.handlers if not isinstance(h, (Backstop, Boundary))]
     # NumPyro's primitives behave differently when the stack is empty, so it must stay so.
     stack = [Backstop(), *proxies_for(outer, frame), Boundary(frame)] if outer else []
@@ -148,6 +184,7 @@ def _run_in(frame: Frame, body: Callable[[Frame], Any]) -> Any:
 
 
 def _at_first_step(staged: Staged, tree: Any, reverse: bool) -> Any:
+    """Evaluate the `Var`s of `tree` with the inputs of the first step."""
 
     known = staged.inputs | {
         var: series[-1 if reverse else 0] if len(series) else zeros_of(var)
@@ -157,14 +194,22 @@ def _at_first_step(staged: Staged, tree: Any, reverse: bool) -> Any:
 
 
 class Closing:
-    """The end of a frame's trace, when it is known under which mask each result counts."""
+    """Guards and masks the sites and exits of a frame, once its body has run.
+
+    In a loop, `running` is the mask of the elements that have not exited at an earlier step.
+    Whether it is needed is known only at the end of the body, so it is combined with each path
+    condition here.
+    """
 
     def __init__(self, frame: Frame, running: Any = None) -> None:
         self._frame, self._running = frame, running
         self._conditions: dict[int, PathCondition] = {}
 
     def condition(self, local: PathCondition | None = None) -> PathCondition:
-        """A point of the frame, by default its end, among the elements that are still running."""
+        """Restrict a path condition, by default the frame's last, to the elements still running.
+
+        There is one result for each depth, so the guards at one depth form one group.
+        """
         local = local or self._frame.condition
         if local.depth not in self._conditions:
             self._conditions[local.depth] = PathCondition(
@@ -178,6 +223,7 @@ class Closing:
         return {depth: x.mask for depth, x in self._conditions.items() if x.mask is not None}
 
     def sites(self) -> list[Site]:
+        """Return the frame's sites, each restricted to the entries that reach it."""
         sites = [self._site(observed) for observed in self._frame.sites]
         seen: set[tuple[str, int]] = set()
         for site in sites:
@@ -191,9 +237,11 @@ class Closing:
         return sites
 
     def taking(self, exit: Exit) -> PathCondition:
+        """Return the path condition under which `exit` is taken."""
         return PathCondition(both(self._running, exit.taken), exit.depth, falls_through=False)
 
     def exits(self, kinds: Iterable[str]) -> list[Exit]:
+        """Return the exits of these kinds, with the value of each guarded by where it is taken."""
         closed = []
         for exit in self._frame.exits:
             if exit.kind in kinds:
@@ -226,7 +274,7 @@ class Closing:
 def _new_site(
     message: Message, is_traced: bool, condition: PathCondition, mode: InferenceMode
 ) -> tuple[Site, PathCondition]:
-    """The record of a message, and the condition under which it counts: reached, and no gap."""
+    """Return the record of a message, and `condition` narrowed to exclude the site's gaps."""
     mask, present = condition.mask, notes_of(message).present
     if message["type"] != "sample" or (mask is None and present is None):
         return site_from_message(message, is_traced, mask, condition, mode), condition
@@ -249,6 +297,11 @@ def _new_site(
 
 
 def _restrict_sample(site: Site, condition: PathCondition) -> Site:
+    """Guard a sample site with `condition`, and zero its log density and results where it is dead.
+
+    Its data, supplied value, support and scale are guarded with `keep`, since a trace shows them at
+    dead entries too.
+    """
     spec = site.spec
     assert condition.mask is not None
     live = masks.for_site(
@@ -261,7 +314,7 @@ def _restrict_sample(site: Site, condition: PathCondition) -> Site:
     blank: dict[str, Any] = dict.fromkeys(fields)
     kept = condition.guard({name: getattr(site, name) for name in fields}, keep=True)
     gaps = site.gaps
-    if gaps is not None and site.live is not None:  # else they are this frame's, and reached
+    if gaps is not None and site.live is not None:  # otherwise `_new_site` has masked them
         gaps = gaps & live
     # A dead entry's coordinates come from outside, and its pseudo-prior needs their derivatives.
     guarded = condition.guard(site._replace(**blank, gaps=None, unconstrained=None))
@@ -275,6 +328,7 @@ def _restrict_sample(site: Site, condition: PathCondition) -> Site:
 
 
 def _restrict_deterministic(site: Site, condition: PathCondition) -> Site:
+    """Guard a deterministic site with `condition`, and zero its value where it is dead."""
     assert condition.mask is not None
     site, time_rank = condition.guard(site), site.spec.time_rank
     shapes = [leaf.shape[time_rank:] for leaf in leaves_of(site.value)]
@@ -289,7 +343,10 @@ def _restrict_deterministic(site: Site, condition: PathCondition) -> Site:
 
 
 def zero_if_dead(mask: Mask | None, value: Array, time_rank: int = 0) -> Array:
-    """An output under a mask. One without the mask's axes is kept while any element is live."""
+    """Zero an output where `mask` is false.
+
+    An output that lacks the mask's axes is kept whole while any element is live.
+    """
     if mask is None:
         return value
     aligned = masks.for_leaf(mask, np.shape(value)[time_rank:])
@@ -309,7 +366,12 @@ def conclude(
     compute: Callable[[], Outcome[T]],
     used_placeholder: Iterable[Placeholder | None] = (),
 ) -> T:
-    """Do all of a primitive's arithmetic as one program, and pass on its sites and its exits."""
+    """Evaluate a primitive, pass on its sites and exits, and return its result.
+
+    Outside `jit`, `compute` and the finishing of the sites are compiled as one program. Each site
+    is then published to the real `trace` handlers that wait for it, and recorded in the enclosing
+    frame if there is one. Any exits that lead out of the primitive are taken in that frame.
+    """
 
     mode = context.mode
     is_outermost = not FRAMES
@@ -348,4 +410,5 @@ def conclude(
 
 
 def _traces_of(site: Site) -> list[Handler]:
+    """Return the real `trace` handlers that wait for a site, leaving out any proxies."""
     return [o for o in site.outside.observers if not isinstance(o, Collector)]

@@ -1,4 +1,8 @@
-"""Row writes that a loop or a branch can postpone, so that they cost a row, not an array."""
+"""Tracking writes to the rows of an array, so that a loop or a branch can postpone them.
+
+Masking a write as `where(live, new, old)` touches the whole array. If `new` is known to be `old`
+with a few rows written, it is enough to mask those writes.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,15 +14,16 @@ from scanflow._types import Array, Mask
 
 
 class Writes(NamedTuple):
-    """Rows and where they go. No two go to one place, and one out of range goes nowhere."""
+    """Rows and where to write them. The indices are unique, and any out of range is ignored."""
 
     indices: Array
     rows: Array
-    # Zeros must mean no write, since they are what a step or a block that is skipped gives.
+    # Which writes take place. A skipped step or block returns zeros, so those must mean no write.
     is_made: Mask
 
 
 def write_rows(array: Array, writes: Writes) -> Array:
+    """Apply `writes` to `array`, and note them in the current frame for `peel_writes`."""
     if not len(array):
         return array
     indices = jnp.where(writes.is_made, writes.indices, len(array)).ravel()
@@ -32,7 +37,11 @@ def write_rows(array: Array, writes: Writes) -> Array:
 
 
 def peel_writes(frame: Frame, array: Array, condition: PathCondition) -> tuple[Any, Writes | None]:
-    """The array from which `array` was made in `frame` by writing rows alone, and those writes."""
+    """Split `array` into the array that it was made from and the row writes made in `frame`.
+
+    The writes are guarded by `condition`. The result is `(array, None)` if `array` did not come
+    from `write_rows`, or if the mask is element-wise.
+    """
     chain = []
     while id(array) in frame.writes and (condition.mask is None or condition.mask.size == 1):
         _, array, *write = frame.writes[id(array)]
