@@ -1,4 +1,4 @@
-"""Users' data as arrays that JAX can hold, with NaN at gaps and with nothing lost on the way."""
+"""Converting users' data to arrays with NaN at gaps, and refusing casts that would spoil them."""
 
 import sys
 from typing import Any
@@ -32,10 +32,10 @@ def as_data(value: Any, what: str) -> Tensor:
 
 
 def as_numpy(value: Any) -> np.ndarray | None:
-    """None if it does not hold numbers alone."""
+    """Convert `value` to a NumPy array with NaN at gaps, or return None if it is not numeric."""
     array = np.asarray(value)
     is_gap = np.ma.getmask(value) if isinstance(value, np.ma.MaskedArray) else np.False_
-    if array.dtype == object:  # as a frame of floats and dummies is, or booleans with NA
+    if array.dtype == object:  # such as a DataFrame of mixed dtypes, or booleans with NA
         if "pandas" in sys.modules:
             is_gap = is_gap | sys.modules["pandas"].isna(array)
         try:
@@ -49,6 +49,7 @@ def as_numpy(value: Any) -> np.ndarray | None:
 
 
 def _check_narrowing(wide: np.ndarray, dtype: np.dtype, what: str) -> None:
+    """Raise if JAX's cast from 64 to 32 bits would overflow, or blur a series' increments."""
     with np.errstate(over="ignore"):
         narrow = wide.astype(dtype)
     lost = np.isinf(narrow) & ~np.isinf(wide) if dtype.kind == "f" else narrow != wide
@@ -66,14 +67,15 @@ def _check_narrowing(wide: np.ndarray, dtype: np.dtype, what: str) -> None:
 
 
 def _blurs_steps(wide: np.ndarray, narrow: np.ndarray, axis: int) -> bool:
-    """Whether rounding spoils the steps of a series along `axis` that lies far from zero.
+    """Whether rounding spoils the increments of a series along `axis` that lies far from zero.
 
-    A series whose range is as large as its values is never refused: no origin would help it, and
-    its tiny steps, such as those of a curve that levels off, are not what it is about.
+    Unix timestamps in float32 are the typical case. A series whose range is as large as its values
+    is never refused: subtracting an origin would not help it, and its tiny increments, such as
+    those of a curve that levels off, do not matter.
     """
     size = np.where(np.isfinite(wide), np.abs(wide), 0)
     largest = size.max(axis, keepdims=True, initial=0)
-    is_large = size > largest / 2  # which leaves padding out
+    is_large = size > largest / 2  # this ignores padding, such as zeros or NaN
     is_far = (size >= 0.75 * largest).all(axis, where=is_large)
     if not is_far.any():
         return False
@@ -83,7 +85,7 @@ def _blurs_steps(wide: np.ndarray, narrow: np.ndarray, axis: int) -> bool:
     moves = np.abs(steps) > 16 * np.finfo(wide.dtype).eps * largest
     # Noisy readings may round together now and then, but not at most steps.
     is_blurred = 2 * (moves & (errors > np.abs(steps) / 10)).sum(axis) > moves.sum(axis)
-    # A clock is read by its steps, so none may be off by whole ticks and by more than 1%.
+    # A monotone series may be a clock, so no increment may be off by both a whole unit and 1%.
     is_sorted = (steps > 0).any(axis) != (steps < 0).any(axis)
     is_off = ((errors >= 1) & (errors > np.abs(steps) / 100)).any(axis)
     return bool((is_far & (is_blurred | (is_sorted & is_off))).any())

@@ -22,6 +22,8 @@ _COLUMNS = ("site", "kind", "shape", "live")
 
 
 class _Section(NamedTuple):
+    """The part of an explanation about one primitive: lines of text, then a table of sites."""
+
     title: str
     depth: int
     facts: list[str]
@@ -30,7 +32,7 @@ class _Section(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Plain text when printed, and a table in Jupyter."""
+    """The result of `explain`. It prints as plain text, and shows as a table in Jupyter."""
 
     sections: list[_Section]
 
@@ -98,7 +100,10 @@ def explain(model: Callable, *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _outermost_first(reports: list[Report]) -> list[Report]:
-    """Each primitive's last report, since a body may be traced again, before those inside it."""
+    """Order the reports so that each primitive comes before those inside it.
+
+    A body may be traced more than once, so only the last report of each primitive is kept.
+    """
     waiting: list[tuple[int, Any, list[Report]]] = []
     for report in reports:  # a primitive reports when it ends, so after everything inside it
         inside = [part for depth, _, part in waiting if depth > report.depth]

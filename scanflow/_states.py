@@ -23,7 +23,7 @@ Params = Mapping[str, ArrayLike]
 
 
 class Moments(NamedTuple):
-    """The posterior of each coordinate of a site that is integrated out."""
+    """The posterior mean and variance of each coordinate of a site that is integrated out."""
 
     mean: Array
     variance: Array
@@ -64,7 +64,7 @@ def smooth(
 def filter(
     model: Callable, params: Params, *args: object, **kwargs: object
 ) -> dict[str, Array | Moments]:
-    """Like `smooth`, for the sites in loops, with each step given only itself and those before."""
+    """Like `smooth` for the sites in loops, but each step is given only the data up to it."""
     return _marginals(given_one_draw(model, params, args, kwargs), "filter")
 
 
@@ -93,6 +93,7 @@ def _marginals(model: Model, kind: QueryKind) -> dict[str, Array | Moments]:
 
 
 def given_one_draw(model: Callable, params: Params, args: tuple, kwargs: dict) -> Model:
+    """Bind the model to its arguments, and substitute one draw for its latents and params."""
     if not callable(model) or not isinstance(params, Mapping):
         raise TypeError(
             "decoding takes a model and then a dict with one draw of its continuous latents, but "
@@ -106,7 +107,7 @@ def given_one_draw(model: Callable, params: Params, args: tuple, kwargs: dict) -
             "scanflow decodes a model by itself, so a `do` or `condition` around this call would "
             "have no effect. Apply it to the model."
         )
-    # A step cannot index a NumPy array by its state.
+    # Convert to JAX arrays, since a step could not index a NumPy array by a traced state.
     values = map_leaves(jnp.asarray, dict(params), np.ndarray)
 
     def value_of(site: Message) -> ArrayLike | None:

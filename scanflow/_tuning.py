@@ -10,46 +10,56 @@ import jax
 
 @dataclass(frozen=True)
 class Tuning:
-    """The defaults were measured on a CPU. Tests shrink them, so short loops take each path."""
+    """The thresholds. Their defaults were measured on a CPU.
+
+    Tests shrink them, so that short loops take each path.
+    """
 
     # Below this many operations, running dead code costs less than a branch inside a loop does.
     worth_a_branch: int = 20_000
-    # Code this short, with constant derivatives, needs no guard.
+    # Code of at most this many operations needs no guard if its derivatives are constant.
     most_harmless_nodes: int = 32
     # The most elements, over all steps, of a value that is computed while tracing.
     largest_constant: int = 2**22
 
-    # Every block adds compile time, and a block that starts runs to its end; so few, and growing.
+    # The length of the first block of steps, and the factor by which the blocks' edges grow. Each
+    # block adds compile time, but a block that has started runs to its end.
     first_block: int = 192
     block_growth: int = 8
     # A block with more elements than this is run again in the backward pass, rather than stored.
     largest_stored_block: int = 2**13
-    # Operations in a whole loop-free pass below which skipping part of it gains nothing.
+    # A loop without a recurrence is split into blocks only if it has more operations than this.
     worth_blocks: int = 4_000_000
-    # All steps at once hold each intermediate value once per step.
+    # Mapping over time stores each intermediate value for every step. If one would have more
+    # elements than this, and is much larger than the outputs, the loop runs step by step.
     most_elements_at_once: int = 2**26
+    # The most steps for which a shift register may keep a value and still be solved in closed form.
     longest_register: int = 128
-    # A value is computed ahead of a loop only if it is not much larger than what the loop handles.
+    # A time-varying value is hoisted out of a scan only if it is at most this many times as large
+    # as the largest leaf or row of a series.
     hoist_factor: int = 4
+    # An array of at most this many elements is cheap enough to store for every step.
     small_array: int = 32
-    # Guarded code that reads this much of a loop's work stays in the loop: a pass of its own would
-    # differentiate that work again. Below it, XLA's fast path for tiny loops matters more.
+    # If a recurrence shares this many operations with guarded outputs, the scan computes those too,
+    # so that the work is differentiated once. Below it, XLA's fast path for tiny loops gains more.
     heavy_recurrence: int = 1024
     # Outside `jit`, a program of fewer operations runs in less time than optimising it takes.
     worth_optimising: int = 50_000_000
 
-    # A ragged panel of at least this many entries, dead or live, may run as one long loop. That
-    # costs this many times as much for each operation, or more if its steps must run in order.
+    # A ragged panel of at least this many entries, dead or live, may be compacted to one long loop.
     worth_compacting: int = 4096
+    # The cost of an operation there relative to the padded loop, without and with a recurrence.
     compaction_cost: int = 2
     compact_recurrence_cost: int = 3
-    largest_panel: int = 2**26  # as `largest_constant`, for what decides that
+    largest_panel: int = 2**26  # like `largest_constant`, for finding a panel's live entries
 
+    # Up to this many discrete states, a transition is applied element-wise and not by a matmul.
     most_states_without_matmul: int = 8
-    # A tree multiplies matrices, so it does K times the arithmetic of a forward pass.
+    # Limits on reducing a discrete chain as a tree. With K states that multiplies K x K matrices,
+    # which takes K times the arithmetic of the forward algorithm.
     most_tree_states: int = 32
     most_tree_elements: int = 2**27
-    # The most shocks and states, plus one, of a normal chain whose matrices are written out.
+    # The most columns (shocks + states + 1) of a normal chain whose matrix algebra is unrolled.
     most_unrolled_columns: int = 5
     # Sums and loops over the entries of a matrix are unrolled up to this length.
     most_unrolled: int = 5
@@ -62,7 +72,7 @@ class Tuning:
     # Whether more arithmetic in fewer sequential steps is the better trade. None asks the device.
     favour_depth: bool | None = None
 
-    # The draws that `Posterior` handles at once are those whose results fill this many bytes.
+    # `Posterior` processes draws in batches whose results take about this many bytes.
     batch_bytes: int = 2**24
 
     @property
@@ -78,12 +88,13 @@ def tuning() -> Tuning:
 
 
 def with_data_as_given() -> AbstractContextManager[None]:
-    """Nothing is computed from the data while tracing, so a graph shows all that reads them."""
+    """Turn off precomputation and compaction, so that a graph shows every use of the data."""
     return tuned(largest_constant=0, worth_compacting=2**62)
 
 
 @contextmanager
 def tuned(**changes: int) -> Iterator[None]:
+    """Override some thresholds within a `with` block."""
     token = _current.set(replace(tuning(), **changes))  # type: ignore[arg-type]
     try:
         yield

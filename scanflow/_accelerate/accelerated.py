@@ -1,4 +1,12 @@
-"""The accelerated model: the user's, with coordinates in the place of some of its sites."""
+"""The model that `accelerate` returns, which runs the user's model under a plan.
+
+A whitened or packed site `x` is no longer sampled itself. Its *coordinates* are sampled first, as
+the site `x_white` or `x_packed`, and its loop computes `x` from them. The density that the loop
+finds for `x`, Jacobian included, is then assigned to the coordinates.
+
+A marginalised site has no coordinates. But if later sites read the last state of its chain, that
+state is sampled through the site `x_last`.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -46,10 +54,11 @@ LAST = "_last"
 
 
 class Coordinates(Distribution):
-    """Its density is that of the site that it stands for, which is known once the model has run.
+    """The distribution of a site's coordinates, whose log density is filled in afterwards.
 
-    NumPyro asks for densities only then. Until then, and if that site is not computed from these
-    coordinates, they are standard normal.
+    `run` sets `density` once the model has run, which is before NumPyro asks for any density. Until
+    then, or if the site is not computed from these coordinates, they are standard normal. `drawn`
+    holds the last draw, so that `run` can tell it from a value that a handler gave.
     """
 
     support = constraints.real
@@ -73,11 +82,13 @@ class Coordinates(Distribution):
 
 
 def coordinates_shape(plan: Acceleration, name: str) -> Shape:
+    """The site's unconstrained shape, or `(live entries, *event)` if some entries are dead."""
     shape, live = plan.unconstrained_shapes[name], plan.live[name]
     return shape if live.all() else (int(live.sum()), *shape[live.ndim :])
 
 
 def _laid_out(plan: Acceleration, name: str, coordinates: Array) -> Array:
+    """Scatter the coordinates into the site's unconstrained shape, with zeros at dead entries."""
     shape, live = plan.unconstrained_shapes[name], plan.live[name]
     if coordinates.shape != coordinates_shape(plan, name):
         raise ValueError(
@@ -94,6 +105,7 @@ def _laid_out(plan: Acceleration, name: str, coordinates: Array) -> Array:
 
 
 def _places(plan: Acceleration, name: str) -> np.ndarray:
+    """For each element of the laid-out array, its flat index in the coordinates, or -1 if dead."""
     shape = plan.unconstrained_shapes[name]
     live = np.broadcast_to(extend_to(plan.live[name], len(shape)), shape)
     return np.where(live, live.cumsum().reshape(shape) - 1, -1)
@@ -105,9 +117,10 @@ def run(
     findings: Findings | None = None,
     live: Mapping[str, np.ndarray] | None = None,
 ) -> object:
-    """Run the user's model under a plan. The coordinates are sites of their own, before all else.
+    """Run the user's model under a plan, after sampling the coordinates as sites of their own.
 
-    `live` holds the masks of sites on these arguments, if they are known although the run is traced.
+    `live` holds the sites' live masks on these arguments, where they are known in advance. They let
+    a traced run check at once that the plan still fits the data.
     """
     start = current_mode().init_strategy
     accelerator = Accelerator(plan, findings or Findings())
@@ -146,7 +159,7 @@ def run(
 
 
 def _sample(name: str, fn: Coordinates) -> Message:
-    """The site as the handlers leave it, which may be under another name."""
+    """Sample a site, and return its message. A handler such as `scope` may have renamed it."""
     with handlers.trace() as trace:
         value = numpyro.sample(name, fn)
     return {**next(reversed(trace.values())), "value": value}
@@ -165,7 +178,10 @@ def _last_state(name: str, shape: Shape) -> tuple[Array, bool]:
 
 
 def _start_at(site: Message, live: np.ndarray, name: str) -> None:
-    """Give the coordinates `name`, in the traces that hold them, the value of their packed site."""
+    """Overwrite the coordinates `name`, in the enclosing traces, with the packed site's value.
+
+    An init strategy thus chooses a value for the site as written, and the coordinates follow it.
+    """
     entries = biject_to(record_of(site).support).inv(site["value"])
     for handler in real_handlers():
         if isinstance(handler, handlers.trace) and name in handler.trace:
@@ -173,7 +189,7 @@ def _start_at(site: Message, live: np.ndarray, name: str) -> None:
 
 
 def try_plan(model: Model, plan: Acceleration) -> tuple[ModelInfo, Findings]:
-    """A symbolic run under a plan, and what its loops have found out."""
+    """Trace the model symbolically under `plan`, and return its sites and its loops' findings."""
     findings = Findings()
     return ModelInfo(partial(run, model, plan, findings)), findings
 
@@ -187,7 +203,11 @@ class _Coordinated(handlers.trace):
 
 
 def _density(plan: Acceleration, name: str, site: Site, known: np.ndarray | None) -> Array:
-    """The density of a site's coordinates, which have meaning only at the planned live entries."""
+    """The total log density of a site's coordinates.
+
+    They are valid only if the live entries are those of the plan. If others are live, this raises,
+    or returns NaN when that is known only at run time.
+    """
     total = site.log_prob.sum() if site.live_total is None else site.live_total
     live, planned = True if site.live is None else site.live, plan.live[name]
     known = known if jax_internals.is_tracer(live) else np.asarray(live)
@@ -210,7 +230,10 @@ def _other_entries_are_live(name: str) -> str:
 
 
 def with_valueless(plan: Acceleration, info: ModelInfo, absent: set[str]) -> Acceleration:
-    """`plan`, knowing the deterministic sites and the results that read these absent sources."""
+    """Record in `plan` which deterministic sites and returned leaves read an `absent` source.
+
+    Such a source is an output or a final carry that has no value, as its chain is integrated out.
+    """
     sites, results = info.deterministics_read(), info.results_read()
     return replace(
         plan, valueless=reading(sites, absent), valueless_results=reading(results, absent)
@@ -223,7 +246,7 @@ class Accelerated:
     def __init__(
         self, model: Callable, plan: Acceleration, verdicts: Mapping[str, str], data: Data
     ) -> None:
-        """`data` are the checksums of the arguments, if a last state's coordinates need them."""
+        """`data` holds the arguments' checksums, needed only if a last state is sampled."""
         functools.update_wrapper(self, model, updated=())
         self.model, self.plan, self.verdicts, self.data = model, plan, verdicts, data
         # The arguments for which the plan was last proved, and the live entries on them.
@@ -231,11 +254,16 @@ class Accelerated:
         self._live: Mapping[str, np.ndarray] = {}
 
     def _marginal_plan(self) -> Acceleration:
+        """The plan without its whitened and packed sites."""
         rest = {name: x for name, x in self.plan.methods.items() if x not in SUFFIXES}
         return replace(self.plan, methods=rest)
 
     def _prove(self, model: Model, arguments: Arguments) -> None:
-        """On other arguments, other sites may read what has no value, and other entries be live."""
+        """Check the plan again if the arguments have changed since it was last checked.
+
+        On new arguments, other sites may read a value that is integrated out, and other entries may
+        be live.
+        """
         if are_same(new := state_of(self.model, arguments), self.proved_on):
             return
         plan = replace(self._marginal_plan(), valueless=frozenset())
@@ -252,7 +280,11 @@ class Accelerated:
         self.plan, self.proved_on = with_valueless(self.plan, info, absent), new
 
     def _require_same_data(self, arguments: Arguments) -> None:
-        """The coordinates of a last state are relative to its filter, and so to the data."""
+        """Raise unless the data are those that `accelerate` saw.
+
+        The coordinates of a last state are relative to its filtering distribution, so they stand
+        for another state on other data.
+        """
 
         def check(arrays: list) -> None:
             if first_difference(data_in(self.model, template.fill(arrays)), self.data):
@@ -269,7 +301,7 @@ class Accelerated:
             jax.debug.callback(check, arrays)
 
     def _without_absent_values(self, result: object) -> object:
-        """What the model returns, with a `Placeholder` for each array that is a mere placeholder."""
+        """Put a `Placeholder` in place of each returned array that reads a marginalised site."""
         if not self.plan.valueless_results:
             return result
         names = quoted([name for name, x in self.plan.methods.items() if x == "marginalize"])

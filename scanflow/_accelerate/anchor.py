@@ -1,8 +1,21 @@
-"""Finding the path at which to approximate each whitened chain, and whether that would help.
+"""Finding the *anchor* of each whitened chain: the path at which it is approximated as Gaussian.
 
-It is the path's mode at the parameters that maximise the Laplace approximation of their marginal.
-With its coordinates at zero, the accelerated model takes one Newton step from the anchor, and its
-density is that approximation; so one compiled gradient serves the whole search.
+For a path x, data y and the model's other continuous latents theta, unconstrained, the Laplace
+approximation of the marginal is
+
+    x*(theta) = argmax over x of log p(y, x, theta)
+    log p(y, theta) ~ log p(y, x*, theta) - log det H / 2 + constant
+
+where H is the negative Hessian in x at x*. The anchor is x* at the theta that maximises this. The
+search alternates damped Newton steps in x (`_mode`) with L-BFGS-B in theta (`_climb`).
+
+With its whitened coordinates at zero, the accelerated model takes one Newton step from the anchor,
+and its density is this approximation. So one compiled gradient serves the whole search. Theta is
+one flat vector, and each array of an `Anchor` has shape `(T, coordinates, members)`. The anchor
+affects only how well NUTS mixes, never the posterior.
+
+Source: Tierney and Kadane, Accurate approximations for posterior moments and marginal densities
+(1986).
 """
 
 from collections.abc import Callable, Collection
@@ -28,7 +41,7 @@ from scanflow._types import Array
 
 _STARTS, _ROUNDS, _NEWTON_STEPS, _HALVINGS, _CLIMBING_STEPS = 5, 25, 50, 30, 20
 _SETTLED = 0.02  # a change in log density that no longer matters
-# Where the data leave less than this share of a centred shock's variance, it mixes as written.
+# A centred chain mixes well as written if the data shrink its shocks' variance below this share.
 _PINNED = 0.1
 
 
@@ -36,6 +49,12 @@ NOT_FOUND = "no anchor was found: the density is not finite along any path that 
 
 
 class _Point(NamedTuple):
+    """One evaluation of the model, at some parameters and after a Newton step from some anchors.
+
+    `potential` is minus the log of the Laplace approximation, and `gradient` is its gradient with
+    respect to the parameters.
+    """
+
     potential: float
     gradient: np.ndarray
     merit: float  # minus the joint log density of the path
@@ -49,7 +68,11 @@ class _Point(NamedTuple):
 def find_anchors(
     model: Model, plan: Acceleration, info: ModelInfo, chains: Collection[str]
 ) -> dict[str, Progress] | None:
-    """`info` is that of the model under this plan. The result is None if no path is finite."""
+    """Search for each chain's anchor, or return None if no start has a finite density.
+
+    `info` describes the model under `plan`. The first start has every unconstrained latent at zero,
+    and the others are random.
+    """
     suffix = accelerated.SUFFIXES["whiten"]
     white = {name + suffix for name, method in plan.methods.items() if method == "whiten"}
     shape_of = {name: x.unconstrained_shape for name, x in info.latents.items()}
@@ -60,7 +83,7 @@ def find_anchors(
     ends = np.cumsum([x.size for x in free.values()], dtype=int)
 
     def held(site: Message) -> Array | None:
-        """No whitened chain depends on a discrete latent, so any value will do."""
+        """Fix each discrete latent at any valid value, as no whitened chain depends on one."""
         if site["type"] == "sample" and site["value"] is None and site["fn"].support.is_discrete:
             return site["fn"].support.feasible_like(jnp.zeros(full_shape(site), int))
         return None
@@ -104,7 +127,7 @@ def find_anchors(
 
 
 def _climb(evaluate: Callable[..., _Point], flat: np.ndarray, point: _Point) -> _Point:
-    """Take turns: the path's mode at these parameters, and better parameters near them."""
+    """Alternate between improving the parameters within a box and finding the path's mode."""
     point = _mode(evaluate, flat, point)
     radius = 1 + np.zeros_like(flat)
     for _ in range(_ROUNDS * bool(flat.size)):
@@ -135,6 +158,7 @@ def _climb(evaluate: Callable[..., _Point], flat: np.ndarray, point: _Point) -> 
 
 
 def _mode(evaluate: Callable[..., _Point], flat: np.ndarray, point: _Point) -> _Point:
+    """Find the path's mode at the parameters `flat`, by Newton's method with step halving."""
     for _ in range(_NEWTON_STEPS):
         trials = (evaluate(flat, point.anchors, 0.5**i) for i in range(_HALVINGS))  # noqa: B023
         better = next((trial for trial in trials if trial.merit <= point.merit + _SETTLED), None)
@@ -147,7 +171,11 @@ def _mode(evaluate: Callable[..., _Point], flat: np.ndarray, point: _Point) -> _
 
 
 def reason_to_leave(progress: Progress) -> str | None:
-    """Why the chain should mix well as it is written, by how much the data narrow its shocks."""
+    """Say why the chain should mix well without whitening, or return None if it may not.
+
+    A centred chain mixes well if the data are strong, and a non-centred one if they are weak. Their
+    strength is measured by the share of each shock's prior variance that they leave.
+    """
     left = np.exp(-progress.log_precisions[progress.is_scored.astype(bool)])
     if progress.is_centred.any() and left.size and left.mean() < _PINNED:
         return "the data pin each entry down, so it mixes well as written"

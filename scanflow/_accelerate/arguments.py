@@ -1,4 +1,7 @@
-"""Whether a model is called on the same arguments as before, whatever containers hold them."""
+"""Fingerprints of a model's arguments, to tell whether it is called on the same ones as before.
+
+Arrays are compared by shape and checksum, so neither their containers nor their precision matter.
+"""
 
 import inspect
 import zlib
@@ -15,13 +18,14 @@ from scanflow._data import as_numpy
 from scanflow._ir.trees import is_key
 
 Arguments = tuple[tuple, dict]
-# For each parameter: the shape and checksum of each array in it, and its texts.
+# For each parameter of a model, the (shape, checksum) of each array, number and string in it.
 Data = dict[str, list[tuple]]
 
-_DEEPEST = 3  # objects within objects
+_DEEPEST = 3  # how many levels of objects' attributes are searched for arrays
 
 
 def data_in(model: Callable, arguments: Arguments) -> Data:
+    """Fingerprint the arguments, keyed by the name of the parameter that each is bound to."""
     args, kwargs = arguments
     while isinstance(model, partial):
         args, kwargs = (*model.args, *args), model.keywords | kwargs
@@ -30,7 +34,7 @@ def data_in(model: Callable, arguments: Arguments) -> Data:
         bound = inspect.signature(model).bind(*args, **kwargs)
         bound.apply_defaults()
         named = dict(bound.arguments)
-    except TypeError:  # a wrapper that takes other arguments than it says
+    except TypeError:  # a wrapper whose signature does not match what it accepts
         named = {str(i): x for i, x in enumerate(args)} | kwargs
     return {
         name: [part for part in _contents(value) if isinstance(part, tuple)]
@@ -39,7 +43,11 @@ def data_in(model: Callable, arguments: Arguments) -> Data:
 
 
 def first_difference(new: Data, old: Data) -> str | None:
-    """The parameter whose data differ. Under other names, one model's may be part of another's."""
+    """Return the name of the first parameter whose data differ, or None if they all agree.
+
+    If the names differ, as when one model wraps the other, it is enough that the arrays of one call
+    are all among those of the other.
+    """
     if new.keys() == old.keys():
         return next((name for name in new if not _agree(new[name], old[name])), None)
     ours, theirs = (Counter(x for own in data.values() for x in own if x[0]) for data in (new, old))
@@ -49,7 +57,7 @@ def first_difference(new: Data, old: Data) -> str | None:
 
 
 def _agree(new: list[tuple], old: list[tuple]) -> bool:
-    """By their shapes alone, where one cannot be read."""
+    """Compare fingerprints, by shape alone where an array has no checksum, as a tracer has none."""
     pairs = zip(new, old, strict=False)
     return len(new) == len(old) and all(
         a == b or (a[0] == b[0] and None in (a[1], b[1])) for a, b in pairs
@@ -57,7 +65,10 @@ def _agree(new: list[tuple], old: list[tuple]) -> bool:
 
 
 def state_of(model: Callable, arguments: Arguments) -> list[object]:
-    """What can steer a model's Python code: its arguments, and the variables that it reads."""
+    """Fingerprint what can affect a model's Python code: its arguments, closure and globals.
+
+    For a method or a callable object, its attributes take the place of the last two.
+    """
     model = inspect.unwrap(model)
     if isinstance(model, partial):
         return state_of(model.func, ((model.args, arguments), model.keywords))
@@ -69,6 +80,8 @@ def state_of(model: Callable, arguments: Arguments) -> list[object]:
 
 
 def are_same(new: list[object], old: list[object] | None) -> bool:
+    """Compare two results of `state_of`: fingerprints by value, and other objects by identity."""
+
     def is_same(x: object, y: object) -> bool:
         return x is y or (isinstance(x, (tuple, jax.tree_util.PyTreeDef)) and x == y)
 
@@ -76,7 +89,7 @@ def are_same(new: list[object], old: list[object] | None) -> bool:
 
 
 def _contents(tree: Any, depth: int = 0) -> Iterator[object]:
-    """A tuple for each array, number and text, and any other object as it is."""
+    """Yield (shape, checksum) for each array, number and string, and any other object itself."""
     for leaf in jax.tree.leaves(tree, lambda x: isinstance(x, dict)):
         if isinstance(leaf, dict):  # whose keys JAX could not always sort
             yield from _contents([leaf[key] for key in sorted(leaf, key=repr)], depth)
@@ -97,7 +110,7 @@ def _is_readable(array: jax.Array) -> bool:
 
 
 def _checksum(data: object) -> int:
-    """It is the same in any precision."""
+    """A checksum of the values, rounded to float32 so that it does not depend on their dtype."""
     numbers = as_numpy(data)
     if numbers is None or numbers.dtype.kind == "c":
         return zlib.crc32(repr(np.asarray(data).tolist()).encode())

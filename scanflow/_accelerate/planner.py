@@ -1,4 +1,16 @@
-"""`accelerate`: choosing, for each latent in a loop, the coordinates that NUTS finds easiest."""
+"""`accelerate`: choosing, for each latent in a loop, the coordinates that NUTS finds easiest.
+
+The planner is greedy. It tries three methods in turn, each on the continuous latents in loops that
+have no method yet:
+
+1. "marginalize" integrates out a linear-Gaussian chain, so that NUTS does not see it.
+2. "whiten" reparameterises a normal chain by a Gaussian approximation of its posterior.
+3. "pack" keeps the site's usual unconstrained coordinates, but only at its live entries.
+
+For each method, cheap checks on the `ModelInfo` rule some sites out. For the first two, the model
+is then traced with the method applied to the rest, and each loop either proves that it applies or
+refuses. The reasons for refusals are kept for `explain`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -29,9 +41,9 @@ def accelerate(model: Callable, *args: object, **kwargs: object) -> Callable:
     """A model with the same signature and exactly the same posterior, that is faster to sample.
 
     Each continuous latent in a loop gets the first method that provably applies on these data:
-    "marginalize" integrates a linear-Gaussian chain out, "whiten" gives a normal series coordinates
-    in which its posterior is nearly standard normal, and "pack" drops the coordinates of dead
-    entries. `explain` says what was done and why, and `Posterior` recovers every site.
+    "marginalize" integrates a linear-Gaussian latent series out, "whiten" gives a normal series
+    coordinates in which its posterior is nearly standard normal, and "pack" drops the coordinates
+    of dead entries. `explain` says what was done and why, and `Posterior` recovers every site.
 
     `infer={"accelerate": "whiten"}` on a site demands one method, and `False` forbids all.
 
@@ -65,16 +77,24 @@ def accelerate(model: Callable, *args: object, **kwargs: object) -> Callable:
 
 
 def _kinds(method: Method) -> list[type[PlannedChain]]:
+    """The classes of chain that implement `method`."""
     return [x for x in kinds.KINDS if issubclass(x, PlannedChain) and x.method == method]
 
 
 class _NoDerivatives(Exception):
-    """Whitening takes a step's derivatives in both modes, and up to the third. NUTS needs one."""
+    """JAX lacks a derivative that whitening needs.
+
+    Whitening differentiates a step in both modes and up to third order, whereas NUTS needs only a
+    gradient. So a model can be valid and yet impossible to whiten.
+    """
 
 
 @contextmanager
 def _differentiating() -> Iterator[None]:
-    """The model has run as written, so these errors are JAX's ways to say that it has no rule."""
+    """Turn the errors by which JAX reports a missing derivative rule into `_NoDerivatives`.
+
+    The model has already run as written, so an error of these types is taken to mean that.
+    """
     try:
         yield
     except (NotImplementedError, TypeError, ValueError) as error:
@@ -87,7 +107,7 @@ class _Planner:
     def __init__(self, model: Model) -> None:
         self._model, self.plan, self._info = model, Acceleration(), ModelInfo(model)
         self._requests = {n: x.infer.get("accelerate") for n, x in self._info.latents.items()}
-        self._reasons: dict[str, dict[str, str]] = {}  # against each method, for each site
+        self._reasons: dict[str, dict[str, str]] = {}  # for each site, why each method was refused
         for name, latent in self._info.latents.items():
             request = self._requests[name]
             if request is not None and request is not False and request not in METHODS:
@@ -105,6 +125,7 @@ class _Planner:
         return self._info.live_entries(x for x in self._reasons if x not in self.plan.methods)
 
     def _refuse(self, name: str, method: str, reason: str) -> None:
+        """Record why `method` cannot apply to a site, or raise if its annotation demands it."""
         if self._requests[name] == method:
             raise ValueError(
                 f"site '{name}' asks for \"{method}\", which cannot apply: {reason}. Change the "
@@ -113,7 +134,7 @@ class _Planner:
         self._reasons[name][method] = reason
 
     def _candidates(self, method: Method) -> list[str]:
-        """The sites that have no method yet, less those that are ruled out at a glance."""
+        """The sites that have no method yet, allow this one, and pass `_obvious_obstacle`."""
         names = [n for n in self._reasons if n not in self.plan.methods]
         names = [name for name in names if self._requests[name] in (None, method)]
         for name in names:
@@ -122,6 +143,7 @@ class _Planner:
         return [name for name in names if method not in self._reasons[name]]
 
     def _obvious_obstacle(self, name: str, method: Method) -> str | None:
+        """A reason against `method` that can be found without tracing the model again, if any."""
         info, latent = self._info, self._info.sites[name]
         discrete = [other for other, x in info.latents.items() if x.choices is not None]
         summed = reading(info.densities_read, discrete)
@@ -148,6 +170,7 @@ class _Planner:
         return None
 
     def _with(self, names: Iterable[str], method: Method) -> Acceleration:
+        """Return the current plan, with `method` added for these sites."""
         methods, sites = {**self.plan.methods, **dict.fromkeys(names, method)}, self._info.sites
         moved = [name for name, own in methods.items() if own != "marginalize"]
         return replace(
@@ -169,7 +192,7 @@ class _Planner:
 
     def marginalize(self) -> None:
         names = self._candidates("marginalize")
-        # Each pass but the last rules out some sites, since one that is given changes the others.
+        # Ruling one site out changes the chains of the others, so repeat until all are whole.
         while names:
             info, findings = self._try(names, "marginalize")
             chains = {n: x for n, x in findings.chains.items() if n not in findings.refusals}
@@ -204,6 +227,7 @@ class _Planner:
                     self._refuse(name, "whiten", f"it needs derivatives that JAX lacks ({error})")
 
     def _whiten(self, names: list[str]) -> None:
+        """Drop the sites that loops refuse, find anchors, and whiten the chains that would gain."""
         if not names:
             return
         info, findings = self._try(names, "whiten")

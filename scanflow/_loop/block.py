@@ -1,4 +1,20 @@
-"""Running consecutive steps: first the carries, stage by stage, then all the rest at once."""
+"""Evaluating a block of consecutive steps by loop fission.
+
+Only a true recurrence has to run step by step, so the step is split into parts that each cover the
+whole block. Take a step that computes
+
+    t = t + 1
+    h = tanh(h + x @ w)
+    log_prob = Normal(h, t).log_prob(y)
+
+1. The integer counter `t` has a closed form, a cumulative sum.
+2. `x @ w` does not depend on `h`, so it is hoisted out of the loop and computed by `vmap`.
+3. `h` is computed by a `lax.scan` whose body holds only the addition and the `tanh`.
+4. `log_prob` is computed by `vmap` from the stacked `t`, `h` and `y`.
+
+The `Plan` gives the order of the stages. For a block of n steps, a value of shape S is stacked to
+shape `(n, *S)`, in the order in which the steps run.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -21,13 +37,17 @@ Values = dict[Var, Array]
 
 
 def _in_short_inner_products(nodes: Iterable[Node]) -> set[Var]:
+    """The short vectors that are operands of an inner product among `nodes`."""
     products = (n for n in nodes if n.name == "dot_general" and not n.outputs[0].shape)
     small = tuning().small_array
     return {v for n in products for v in n.inputs if len(v.shape) == 1 and v.size <= small}
 
 
 class Block:
-    """The steps from `start` up to `stop`, of which `outputs` are wanted."""
+    """Computes `outputs` for the steps from `start` up to `stop`.
+
+    It starts with the loop's series, and adds the stacked values of each stage as that is solved.
+    """
 
     def __init__(
         self, loop: Loop, args: LoopArgs, start: int, stop: int, outputs: list[Var]
@@ -40,7 +60,7 @@ class Block:
         }
 
     def run(self, plan: Plan, carry: Values) -> tuple[Values, list[Array]]:
-        """The leaves after these steps, and the stacked outputs."""
+        """Return the carry after these steps, and the stacked outputs."""
         if plan.sequential_because:
             return self._run_in_order(carry)
         carry = dict(carry)
@@ -54,7 +74,7 @@ class Block:
         return carry, self.series(self._outputs)
 
     def series(self, targets: list[Var]) -> list[Array]:
-        """`targets` at every step."""
+        """Compute `targets` at every step, by `vmap` over the values that are stacked so far."""
         missing = [var for var in targets if var not in self._stacked]
         # Without guards, costly values that the outputs need too can be kept for them.
         is_sharing = targets is not self._outputs and not self._loop.is_guarded
@@ -65,7 +85,7 @@ class Block:
         return [found[var] for var in targets]
 
     def as_function_of(self, leaf: Leaf, use: Callable[[Callable[[Any], Any]], Any]) -> Any:
-        """`use(update)` at every step, where `update` takes the old leaf to the new one."""
+        """Compute `use(update)` at every step, where `update` maps the old leaf to the new one."""
 
         def one_step(row: Values) -> Any:
             return use(lambda old: self._evaluate(row | {leaf.old: old}, leaf.new))
@@ -76,6 +96,7 @@ class Block:
         return Evaluation.of(self._loop.graph, self._fixed | row, tree)
 
     def _map(self, targets: list[Var], one_step: Callable[[Values], Any]) -> Any:
+        """Map `one_step` over the rows of the stacked values that `targets` read."""
         rows = with_rows_alike(self._rows(targets))
         # XLA multiplies a tall, narrow table by a vector several times faster with time last.
         narrow = _in_short_inner_products(ancestry(targets, self._stacked)[0])
@@ -89,15 +110,17 @@ class Block:
         return {var: self._stacked[var] for var in sources if var in self._stacked}
 
     def _costly(self, targets: list[Var]) -> list[Var]:
-        """The costly values behind `targets` that the outputs need too."""
+        """The costly, time-varying values that both `targets` and the outputs are computed from."""
         needed = set(ancestry(self._outputs, self._stacked)[0])
         nodes = [n for n in ancestry(targets, self._stacked)[0] if n.is_costly and n in needed]
         return [var for node in nodes for var in node.outputs if var in self._loop.varying]
 
     def _can_cross(self, var: Var) -> bool:
-        """Whether a value may be computed in one pass and used in another.
+        """Whether a value may be computed in one stage and used in another.
 
-        Code behind a guard must be differentiated in one piece, between its gates and its mask.
+        Guarded code must be differentiated in one piece, from the gates on its inputs to the guard
+        on its result, or dead steps could put NaN into the gradient. So in a guarded loop a
+        differentiable value may cross only if it is an input, a table lookup or a guard's result.
         """
         loop = self._loop
         if not loop.is_guarded or var not in loop.graph.differentiable or var.node is None:
@@ -107,7 +130,7 @@ class Block:
         return group_of(var.node) is not None
 
     def _hoist(self, leaves: list[Leaf]) -> None:
-        """Compute what the recurrence reads, but does not affect, before the loop."""
+        """Compute, before the loop, the values that the recurrence reads but does not affect."""
         loop, news = self._loop, [leaf.new for leaf in leaves]
         recurrent = loop.graph.descendants(leaf.old for leaf in leaves)
         sizes = (var.size for var in [*news, *loop.series])
@@ -128,7 +151,11 @@ class Block:
         self._stacked |= zip(varying, self.series(varying), strict=True)
 
     def _recur(self, leaves: list[Leaf], carry: Values, needed: list[Var]) -> Values:
-        """Loop over `leaves` alone, and keep from each step what `needed` is computed from."""
+        """Run `leaves` in one `lax.scan`, and return their final values.
+
+        The scan also stacks those of its intermediate values that `needed` is computed from, so
+        that later stages do not compute them again.
+        """
         loop, olds, news = self._loop, [x.old for x in leaves], [x.new for x in leaves]
         self._hoist(leaves)
         known = self._stacked.keys() | self._fixed.keys()
@@ -152,7 +179,11 @@ class Block:
         return finals
 
     def _guards_beside(self, news: list[Var], needed: list[Var], olds: list[Var]) -> list[Var]:
-        """The guarded values behind `needed` that share costly work with the recurrence."""
+        """The guarded values behind `needed` that share costly work with the recurrence.
+
+        Computing them inside the scan avoids repeating that work. Values that read a leaf of a
+        later stage are left out, since that leaf is not known yet.
+        """
         graph = self._loop.graph
         sharing = graph.descendants(self._costly(news))
         unsolved = [
@@ -163,6 +194,8 @@ class Block:
         return [var for var in guarded if var in sharing and var not in later]
 
     def _run_in_order(self, carry: Values) -> tuple[Values, list[Any]]:
+        """Run the whole step, outputs included, in one `lax.scan`."""
+
         def body(carry: Values, row: Values) -> tuple[Values, list]:
             return self._loop.step(self._fixed | carry | row, self._outputs)
 
@@ -175,7 +208,7 @@ class Block:
         is_large = any(var.size > tuning().small_array for var in shared)
         if loop.is_guarded and not loop.program.effects and is_large:
             # A gate makes a shared matrix look different at each step, so the backward pass would
-            # store a copy per step. Gating it again there is free.
+            # store a copy per step. Checkpointing recomputes the gate instead, which is cheap.
             policy = jax.checkpoint_policies.dots_saveable
             body = jax.checkpoint(body, prevent_cse=False, policy=policy)
         return lax.scan(body, init, rows, self._length)

@@ -1,6 +1,21 @@
-"""Recurrences that need no loop: how to recognise each in a step, and how to solve it.
+"""Recognising the recurrences that need no loop, and solving them for all steps at once.
 
-A solver returns the leaf as each step finds it, stacked, and the leaf after the last step.
+Let x[t] be a leaf of the carry before step t. If a, b, v and write do not depend on x:
+
+    shift       x[t+1] = v[t]                          v, delayed by one step
+    hold        x[t+1] = where(write[t], v[t], x[t])   a cumulative maximum of the times of writes
+    register    x[t+1] = concatenate(v[t], x[t][:-1])  delayed copies of v
+    sum         x[t+1] = x[t] + b[t]                   a cumulative sum
+    affine      x[t+1] = a[t] * x[t] + b[t]            a parallel prefix scan
+
+A register may be any fixed rearrangement that drops every old element within a few steps. The
+prefix scan uses the fact that affine maps compose associatively: (a1, b1) followed by (a2, b2) is
+(a2 * a1, a2 * b1 + b2).
+
+For T steps and a leaf of shape S, a solver takes x[0] and returns x[0], ..., x[T-1], of shape
+`(T, *S)`, and x[T], of shape S.
+
+Source: Blelloch, Prefix sums and their applications (1990).
 """
 
 from collections.abc import Callable
@@ -24,7 +39,7 @@ from scanflow._types import Array
 
 
 class AllSteps(Protocol):
-    """All steps at once, as far as the leaves solved so far allow."""
+    """What a solver needs from a `Block`: evaluation at all steps, given the earlier stages."""
 
     def series(self, targets: list[Var]) -> list[Array]: ...
 
@@ -35,10 +50,10 @@ ClosedForm = Callable[[AllSteps, Leaf, Any], tuple[Any, Any]]
 
 
 def find_closed_form(loop: Loop, leaf: Leaf) -> ClosedForm:
-    """How to solve `leaf` without a loop, once the other leaves that it reads are known.
+    """Return a solver for `leaf`, to be called once the other leaves that it reads are known.
 
     Raises:
-        Refusal: If it is a true recurrence.
+        Refusal: If the leaf has no closed form, or a loop would be as fast.
     """
     dependent = loop.graph.descendants([leaf.old])
     if leaf.new not in dependent:
@@ -54,6 +69,7 @@ def find_closed_form(loop: Loop, leaf: Leaf) -> ClosedForm:
 
 
 def _delayed(init: Array, updates: Array) -> tuple[Array, Array]:
+    """Turn the values after each step into the values before each step, and the final value."""
     return jnp.concatenate([init[None], updates[:-1]]), updates[-1]
 
 
@@ -62,11 +78,12 @@ def _solve_shift(steps: AllSteps, leaf: Leaf, init: Array) -> tuple[Array, Array
 
 
 def _plain(var: Var) -> Var:
+    """The value behind `var`, looking through copies, casts and reshapes that change nothing."""
     return _plain(var.node.inputs[0]) if var.node and is_relabelling(var.node) else var
 
 
 def _as_hold(loop: Loop, leaf: Leaf, dependent: set[Var]) -> ClosedForm | None:
-    """`where(write, value, old)`: the leaf is the last value written."""
+    """Match `where(write, value, old)`, in which the leaf holds the last value written."""
     node = _plain(leaf.new).node
     if node is None or node.name != "select_n" or node.inputs[0].dtype != bool:
         return None
@@ -92,7 +109,7 @@ def _as_hold(loop: Loop, leaf: Leaf, dependent: set[Var]) -> ClosedForm | None:
 
 
 def _as_register(loop: Loop, leaf: Leaf, path: list[Node]) -> ClosedForm | None:
-    """Only moves of data, which push every old element out within a few steps."""
+    """Match a shift register: an update that only moves elements, and soon drops each old one."""
     source = _copied_from(loop, leaf, path)
     if source is None:
         return None
@@ -106,7 +123,10 @@ def _as_register(loop: Loop, leaf: Leaf, path: list[Node]) -> ClosedForm | None:
 
 
 def _copied_from(loop: Loop, leaf: Leaf, path: list[Node]) -> Any:
-    """The flat index in the old leaf of each element of the new one; -1 for a fresh element."""
+    """For each element of the new leaf, its flat index in the old leaf, or -1 if it is fresh.
+
+    Returns None if the update does anything but move elements to fixed places.
+    """
     ids = {leaf.old: np.arange(leaf.old.size)}
     for node in path:
         if not node.has(Trait.MOVES) and not is_relabelling(node):
@@ -124,6 +144,11 @@ def _copied_from(loop: Loop, leaf: Leaf, path: list[Node]) -> Any:
 def _solve_register(
     chains: np.ndarray, steps: AllSteps, leaf: Leaf, init: Array
 ) -> tuple[Array, Array]:
+    """Build each element's series from the fresh values that reach it some steps later.
+
+    `chains[k, i]` is the flat index at which the value of element i stood k steps earlier, or -1 if
+    it had not entered the register yet. Elements with the same delay are gathered together.
+    """
     fresh = steps.as_function_of(leaf, lambda update: update(zeros_of(init)))
     length = len(fresh)
     fresh = fresh.reshape(length, -1)
@@ -140,7 +165,7 @@ def _solve_register(
 
 
 def _as_affine(loop: Loop, leaf: Leaf, path: list[Node], dependent: set[Var]) -> ClosedForm:
-    """`a * old + b`, element by element."""
+    """Match the element-wise update `a * old + b`, or raise a `Refusal` that says why not."""
     is_sum = True
     for node in path:
         reads = [var in dependent for var in node.inputs]
@@ -174,6 +199,7 @@ def _solve_sum(steps: AllSteps, leaf: Leaf, init: Array) -> tuple[Array, Array]:
 
 
 def _solve_affine(steps: AllSteps, leaf: Leaf, init: Array) -> tuple[Array, Array]:
+    """Read off b and a as the update's value and derivative at zero, and scan in parallel."""
     at_zero = (zeros_of(init),), (jnp.ones_like(init),)
     offsets, slopes = steps.as_function_of(leaf, lambda update: jax.jvp(update, *at_zero))
 

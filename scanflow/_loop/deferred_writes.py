@@ -1,4 +1,8 @@
-"""The pass that takes arrays out of the carry if the loop only writes rows to them."""
+"""The pass that takes an array out of the carry if the loop only writes rows to it.
+
+Carrying a buffer costs the whole array at every step. If no step reads it, the loop can stack each
+step's index and row instead, and a single scatter writes them all afterwards.
+"""
 
 from dataclasses import replace
 
@@ -9,8 +13,8 @@ from scanflow._loop.loop import Loop, LoopArgs
 
 
 def defer_writes(loop: Loop, args: LoopArgs, log: Log) -> tuple[Loop, LoopArgs]:
-    """An array that the loop only writes rows to is written once, afterwards."""
-    hidden = loop.hidden  # a chain takes care of the leaves that it enters
+    """Replace each write-only leaf by outputs that hold its writes, for the caller to apply."""
+    hidden = loop.hidden  # leaves that depend on a chain are left to that chain
     loop = _returning_from_carry(loop, hidden)
     effects = [var for node in loop.program.effects for var in node.inputs]
     updates = [leaf.writes or leaf.new for leaf in loop.leaves]
@@ -30,7 +34,10 @@ def defer_writes(loop: Loop, args: LoopArgs, log: Log) -> tuple[Loop, LoopArgs]:
 
 
 def _returning_from_carry(loop: Loop, hidden: set[Var]) -> Loop:
-    """A return that gives such an array would otherwise stack all of it, at every step."""
+    """Make each `return_if` of such an array refer to the final carry.
+
+    Otherwise the whole array would be stacked at every step, as the returned value.
+    """
     returns = list(loop.outputs.returns)
     for (number, i), source in loop.exits.returned.items():
         value = returns[number].value

@@ -1,8 +1,14 @@
-"""A traced loop: its structure, `Loop`, apart from its arrays, `LoopArgs`.
+"""A traced loop: its structure (`Loop`), kept apart from its arrays (`LoopArgs`).
 
 A `Loop` is to its arguments what a jaxpr is to its inputs. It holds no tracer, and it compares and
 hashes by identity, so it can outlive its trace and be a static argument of `jax.jit`. A pass takes
-the pair and gives a new pair, and a strategy runs it.
+the pair and returns a new pair, and `run_loop` evaluates it.
+
+The graph of one step has three kinds of input. For a loop of T steps, `LoopArgs` supplies:
+
+    a leaf of the carry    its first value          shape S
+    a fixed input          its only value           shape S
+    a series               one row for each step    shape (T, *S)
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,19 +32,23 @@ T = TypeVar("T")
 
 
 class Leaf(NamedTuple):
-    """One array that a step hands to the next."""
+    """One array of the carry: `old` is its value before a step, and `new` its value after."""
 
     path: str
     old: Traced
     new: Traced
-    # Whether `new` selects between a value and `old`, and keeps to `old` once it has chosen it.
+    # Whether `new` is `where(live, value, old)` with a mask that stays false once it is false.
     freezes: bool = False
-    writes: Writes | None = None  # if these alone make `new` from `old`
-    unfrozen: Traced = None  # in a loop with chains, `new` as if no element had left
+    writes: Writes | None = None  # set if `new` is `old` with only these rows overwritten
+    unfrozen: Traced = None  # in a loop with chains, `new` as if no element had exited
 
 
 class FromCarry(NamedTuple):
-    """An array that a return gives: a leaf as the exit freezes it, with that step's writes."""
+    """A value of `return_if` that can be rebuilt from the final carry, so it need not be stacked.
+
+    The exit freezes the leaf at `position`. The returned array is that frozen leaf, with the
+    `writes` that the last step made before it returned.
+    """
 
     position: int
     writes: Writes | None
@@ -68,13 +78,14 @@ class Term(NamedTuple):
 
 
 class Exits(NamedTuple):
-    """What is left of a step's exits, once they have become masks."""
+    """The masks that replace a step's calls of `break_if`, `continue_if` and `return_if`."""
 
-    running: Traced = None  # the elements that have not left, if a step can change that
-    # Where the code is live, by the number of exits before it, and which of those are `continue`.
+    running: Traced = None  # the leaf that marks the elements that have not exited, if any
+    # `masks[k]` says where the code after k exits is live. `skips` holds the depths of the exits
+    # that are `continue_if`.
     masks: Mapping[int, Traced] = {}  # noqa: RUF012  (never changed in place)
     skips: frozenset[int] = frozenset()
-    # The returned arrays that the carry holds too, by the return's number and the leaf's.
+    # The returned arrays that can be rebuilt from the carry, by (return index, leaf index).
     returned: Mapping[tuple[int, int], FromCarry] = {}  # noqa: RUF012
     live_steps: int | None = None  # how many steps have any work, if the data alone decide that
 
@@ -100,12 +111,15 @@ class LoopArgs(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loop:
-    """The step is a graph without exits: their masks freeze its carry and guard its results."""
+    """The graph of one step, and the role of each of its inputs and results.
+
+    The graph has no exits. They have become masks, which freeze the carry and guard the results.
+    """
 
     length: int
     program: Program
-    carry: tuple[Leaf, ...]  # the user's; each ends as the last value of its `old`
-    leaves: tuple[Leaf, ...]  # those that a strategy must advance
+    carry: tuple[Leaf, ...]  # the user's leaves; their final values are keyed by `old`
+    leaves: tuple[Leaf, ...]  # the leaves still to be computed, including the exit's mask
     outputs: Outputs
     reverse: bool = False
     exits: Exits = Exits()
@@ -133,7 +147,7 @@ class Loop:
         return self.program.run(inputs, (carry, wanted))
 
     def bind(self, args: LoopArgs, **changes: Any) -> tuple["Loop", LoopArgs]:
-        """This loop, with `changes`, as one that takes `args`."""
+        """Apply `changes`, make the keys of `args` the loop's inputs, and return the new pair."""
         inputs, series = frozenset(args.init), frozenset(args.series)
         return replace(self, inputs=inputs, series=series, **changes), args
 
@@ -144,12 +158,12 @@ class Loop:
         finals: Mapping[Var, Tensor],
         **changes: Any,
     ) -> tuple["Loop", LoopArgs]:
-        """This loop, with some values computed for every step already, and some leaves' last."""
+        """Like `bind`, but first add precomputed series and final values of leaves to `args`."""
         args = args._replace(series={**args.series, **series}, finals={**args.finals, **finals})
         return self.bind(args, **changes)
 
     def part(self, args: LoopArgs, rows: Sequence[Var]) -> tuple["Loop", LoopArgs]:
-        """As much of the loop as it takes to compute `rows` at every step."""
+        """Return the smallest part of the loop that computes `rows` at every step."""
         read = self.sources(rows)
         leaves = tuple(leaf for leaf in self.leaves if leaf.old in read)
         part = Loop(self.length, Program(self.graph, {}), (), leaves, Outputs.of(), self.reverse)
@@ -172,7 +186,7 @@ class Loop:
         return upstream(self.updates, targets, self.series | self.fixed)
 
     def reached_by(self, names: Iterable[str]) -> set[Var]:
-        """The values that these latent inputs enter, at their own step or any later one."""
+        """The values that depend on these latent inputs, at the same step or any later one."""
         return downstream(self.graph, self.updates, [self.latent_inputs[x].value for x in names])
 
     @cached_property
@@ -187,6 +201,7 @@ class Loop:
 
     @cached_property
     def wanted(self) -> list[Var]:
+        """The values that a run must return for every step."""
         return leaves_of((self.outputs, self.rows), Var)
 
     @cached_property
@@ -205,11 +220,12 @@ class Loop:
 
     @cached_property
     def is_guarded(self) -> bool:
+        """Whether any result depends on code that must be evaluated under a mask."""
         return any(group_of(node) for node in self.nodes)
 
     @cached_property
     def must_follow_exits(self) -> bool:
-        """Whether the step holds code that may not run on the values left after an exit."""
+        """Whether the step holds code that is unsafe to run after an exit, as a while loop is."""
         return not all(node.runs_dead for node in self.graph.nodes)
 
     def __repr__(self) -> str:

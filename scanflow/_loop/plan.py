@@ -1,4 +1,18 @@
-"""Deciding, from the step alone, which leaves of the carry need a loop."""
+"""Planning how to run a loop, from the graph of its step alone.
+
+A plan makes three decisions:
+
+1. Whether the step may be split up and mapped over time at all. If it has side effects, for
+   example, the whole step runs in one `lax.scan`.
+2. The *stages* in which the leaves of the carry are solved. Leaves are sorted topologically by
+   which others they read. Each leaf with a closed form is a stage of its own. All true
+   recurrences share one `lax.scan`, with any unsolved leaves that they read.
+3. The *blocks* of steps, each of which is skipped if every element has exited before it.
+
+For an integer t, the step `t = t + 1; h = tanh(h + t); last = h` has three stages: `t` by a prefix
+sum, `h` by a scan, and `last` by shifting `h`. With an exit and the default tuning, 10,000 such
+steps have the blocks (0, 192), (192, 1536) and (1536, 10000).
+"""
 
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -23,6 +37,8 @@ class Stage(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The stages in which each block solves the carry, and the blocks as (start, stop)."""
+
     stages: list[Stage]
     # Why the whole step runs inside one loop, if it does.
     sequential_because: str | None
@@ -30,6 +46,7 @@ class Plan(NamedTuple):
 
 
 def plan_loop(loop: Loop, strategy: Strategy, log: Log) -> Plan:
+    """Choose the stages and the blocks, and record the choices and their reasons in `log`."""
     reason = _reason_to_run_in_order(loop, strategy)
     stages = [Stage(list(loop.leaves), None)] if reason else _find_stages(loop, log)
     looped = ", ".join(x.path for leaves, form in stages if form is None for x in leaves)
@@ -44,7 +61,7 @@ def plan_loop(loop: Loop, strategy: Strategy, log: Log) -> Plan:
 
 
 def _blocks(loop: Loop, has_recurrence: bool, log: Log) -> list[int]:
-    """The edges of the blocks: few, and growing, since each adds to the time for compiling."""
+    """Return the edges of the blocks. They grow geometrically, as each adds compile time."""
     limits, live_steps = tuning(), loop.exits.live_steps
     is_costly = sum(node.cost for node in loop.nodes) * loop.length > limits.worth_blocks
     if loop.exits.running is None:
@@ -69,6 +86,7 @@ def _blocks(loop: Loop, has_recurrence: bool, log: Log) -> list[int]:
 
 
 def _reason_to_run_in_order(loop: Loop, strategy: Strategy) -> str | None:
+    """Say why the whole step must stay in one `lax.scan`, or return None if it need not."""
     if strategy == "sequential":
         return 'strategy="sequential" asks for it'
     if any(is_explicitly_sharded(leaf.old.aval) for leaf in loop.leaves):
@@ -100,6 +118,10 @@ def _reason_to_run_in_order(loop: Loop, strategy: Strategy) -> str | None:
 
 
 def _is_costly_branch(node: Node, loop: Loop) -> bool:
+    """Whether `node` is a user's costly `lax.cond`, whose predicate varies between steps.
+
+    The conds that scanflow adds to skip dead code do not count.
+    """
     if node.name != "cond" or node.cost < tuning().worth_a_branch:
         return False
     is_ours = any(other.has(Trait.BOOKKEEPING) for other in ancestry(node.inputs[:1])[0][-2:])
@@ -107,6 +129,7 @@ def _is_costly_branch(node: Node, loop: Loop) -> bool:
 
 
 def _find_stages(loop: Loop, log: Log) -> list[Stage]:
+    """Group and order the leaves so that a stage reads only its own and those of earlier ones."""
     by_input = {leaf.old: leaf for leaf in loop.leaves}
     reads = {
         leaf: {by_input[var] for var in ancestry([leaf.new])[1] if var in by_input} - {leaf}

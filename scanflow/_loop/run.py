@@ -1,4 +1,18 @@
-"""Running a whole loop, in blocks that are skipped once every element has exited."""
+"""Running a whole loop, in blocks that are skipped once every element has exited.
+
+Reverse mode cannot differentiate a `lax.while_loop`, and a `lax.scan` pays for every step up to the
+bound. So the steps are divided into a few blocks of growing length, and run as
+
+    carry, outputs[0] = run(blocks[0], carry)
+    for i in 1, 2, ...:
+        carry, outputs[i] = run(blocks[i], carry) if running.any() else (carry, zeros)
+
+The `for` is unrolled, and the `if` is a branch at run time. The arithmetic is then within a
+constant factor of that of the live steps, or of the first block if that is longer.
+
+For T steps, an output of shape S is stacked to `(T, *S)`, in the order of `xs`. A reverse loop is
+run by flipping its series before the run and its outputs after it.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,7 +33,7 @@ from scanflow._types import Array
 
 
 class Evaluated(NamedTuple):
-    """A loop's final carry and its outputs. An output that never varies is held once."""
+    """A loop's final carry and its outputs. An output that never varies is stored unstacked."""
 
     carry: dict[Var, Array]
     stacked: dict[Var, Array]
@@ -27,6 +41,7 @@ class Evaluated(NamedTuple):
     length: int
 
     def series(self, var: Var) -> Array:
+        """The value of `var` at every step, with time first."""
         if var in self.fixed:
             return jnp.broadcast_to(self.fixed[var], (self.length, *var.shape))
         return self.stacked[var]
@@ -34,7 +49,8 @@ class Evaluated(NamedTuple):
 
 def run_loop(loop: Loop, args: LoopArgs, plan: Plan | None = None) -> Evaluated:
     """Run every step, by the fastest plan unless another is given."""
-    # A guard's result varies with its mask alone if what it guards does not vary.
+    # A guarded value that is the same at every step is computed once, after the loop, under the
+    # mask of the elements that were live at any step. Only its masks have to be stacked.
     masks = {
         var: var.node.inputs[1:]
         for var in loop.wanted
@@ -56,7 +72,7 @@ def run_loop(loop: Loop, args: LoopArgs, plan: Plan | None = None) -> Evaluated:
 
 
 def _run_steps(loop: Loop, args: LoopArgs, plan: Plan, outputs: list[Var]) -> tuple[Values, Values]:
-    """The last carry and the stacked `outputs`. All series are in the order of the steps."""
+    """Return the final carry and the stacked `outputs`, with time in the order the steps run."""
     carry = {leaf.old: jnp.asarray(args.init[leaf.old]) for leaf in loop.leaves}
     if loop.length == 0:
         return carry, {var: zeros_of(var, (0,)) for var in outputs}
@@ -76,6 +92,7 @@ def _run_steps(loop: Loop, args: LoopArgs, plan: Plan, outputs: list[Var]) -> tu
 
 
 def _follows_from_series(loop: Loop, var: Var) -> bool:
+    """Whether `var` is a cheap, unguarded function of the series and the fixed values alone."""
     nodes, sources = ancestry([var], loop.series | loop.fixed)
     is_plain = all(n.runs_dead and not n.is_costly and not group_of(n) for n in nodes)
     return is_plain and all(v in loop.series or v not in loop.varying for v in sources)
@@ -84,12 +101,15 @@ def _follows_from_series(loop: Loop, var: Var) -> bool:
 def _run_block(
     loop: Loop, args: LoopArgs, plan: Plan, carry: Values, outputs: list[Var], start: int, stop: int
 ) -> tuple[Values, list[Array]]:
+    """Run one block, or skip it if no element is still running. The first block always runs."""
+
     def run(carry: Values) -> tuple[Values, list[Array]]:
         return Block(loop, args, start, stop, outputs).run(plan, carry)
 
     if start == 0:
         return run(carry)
-    # A skipped branch would still fill its whole share of the backward pass's storage with zeros.
+    # Even when it is skipped, a block fills its residuals for the backward pass with zeros. A large
+    # block is checkpointed, so that it has none to fill.
     values = (var for node in loop.nodes for var in node.outputs if var in loop.varying)
     width = max((var.size for var in values), default=1)
     is_stored = loop.program.effects or width * (stop - start) <= tuning().largest_stored_block
@@ -105,7 +125,11 @@ def _run_block(
 def _dead_steps(
     loop: Loop, args: LoopArgs, carry: Values, outputs: list[Var], start: int, stop: int
 ) -> list[Array]:
-    """The outputs of steps that no element reaches: zeros, but for what dead entries show."""
+    """Return the outputs of steps that no element reaches.
+
+    Most are zeros. But a trace shows a site's support, scale and data at dead entries too, so
+    those, and `loop.rows`, are computed from the frozen carry unless the step has side effects.
+    """
     samples = [site for site in loop.outputs.sites if site.spec.is_sample]
     fields = [(x.support, x.scale, x.given, x.is_given, x.unconstrained) for x in samples]
     data = [site.value for site in samples if not site.spec.is_latent]

@@ -1,8 +1,11 @@
 """Partial evaluation: running, while tracing, the part of a loop that concrete data decide.
 
-`unknown_values` divides a step's values into those that depend on a tracer or a latent and those
-that do not, and `evaluate_now` computes some of the latter for all steps. `solve_static` keeps the
-result in the loop, where compaction, the chains and the plan find what is live.
+In a step with `break_if(isnan(y_t))` and concrete `y`, for example, the mask of live steps can be
+computed once, as a NumPy array, and not again in every gradient.
+
+`unknown_values` finds the values of a step that depend on a tracer or a latent input, and
+`evaluate_now` computes some of the others for all steps. `solve_static` stores the results in the
+loop as series, from which compaction, the chains and the plan learn what is live.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -26,9 +29,9 @@ from scanflow._types import Array, PyTree
 
 
 def solve_static(loop: Loop, args: LoopArgs, log: Log) -> tuple[Loop, LoopArgs]:
-    """Turn the leaves that follow from concrete data into series, so that no gradient repeats them.
+    """Precompute the leaves that concrete data decide, and turn them into series.
 
-    If the exits are among them, it is known which steps have any work, and no mask needs a loop.
+    If the exit's mask is among them, the loop also learns how many of its steps are live.
     """
     if not loop.length:
         return loop, args
@@ -44,7 +47,7 @@ def solve_static(loop: Loop, args: LoopArgs, log: Log) -> tuple[Loop, LoopArgs]:
     solved = [leaf for leaf in loop.leaves if leaf.old not in unknown]
     if not solved:
         return loop, args
-    # Whether any element is live is known too. If one always is, no step needs its inputs replaced.
+    # Also precompute each guard's "is any element live?". If that always holds, it needs no gates.
     any_live = (node.inputs[1] for node in loop.nodes if group_of(node))
     masks = [var for var in [*exits.masks.values(), *any_live] if var not in unknown]
     rows = list(dict.fromkeys([*(leaf.old for leaf in solved), *masks]))
@@ -70,13 +73,13 @@ def solve_static(loop: Loop, args: LoopArgs, log: Log) -> tuple[Loop, LoopArgs]:
 
 
 def evaluate_now(fn: Callable[[], PyTree]) -> Any:
-    """`fn()` as NumPy arrays, even while tracing. It may read no tracer."""
+    """Evaluate `fn()` to NumPy arrays, even while tracing. `fn` must not read a tracer."""
     with jax_internals.right_now():
         return jax.device_get(compiled(fn))
 
 
 def series_of(loop: Loop, args: LoopArgs, rows: Sequence[Var]) -> dict[Var, Array]:
-    """Some values of the step at every step, from no more of the loop than they need."""
+    """Compute `rows` at every step, running only the part of the loop that they depend on."""
     evaluated = run_loop(*loop.part(args, rows))
     return {var: evaluated.series(var) for var in rows}
 
@@ -84,9 +87,9 @@ def series_of(loop: Loop, args: LoopArgs, rows: Sequence[Var]) -> dict[Var, Arra
 def with_constant_sources(
     loop: Loop, args: LoopArgs, targets: Iterable[Var], limit: int
 ) -> LoopArgs:
-    """`args`, with arrays for the tracers behind `targets` if all those come from constants.
+    """Make the traced inputs behind `targets` concrete, if they all derive from constants.
 
-    Under `jit` even `jnp.arange(T)` and `y.T` are tracers.
+    This is needed because under `jit` even `jnp.arange(T)` and `y.T` are tracers.
     """
     sources = loop.sources(targets)
     if not sources.isdisjoint(latent.value for latent in loop.latent_inputs.values()):
@@ -102,12 +105,17 @@ def with_constant_sources(
 
 
 def traced_inputs(loop: Loop, args: LoopArgs, limit: int) -> set[Var]:
+    """The inputs and constants that are tracers, or otherwise fail `is_at_hand`."""
     inputs = {**loop.graph.constants, **args.init, **args.series}
     return {var for var, value in inputs.items() if not is_at_hand(value, limit)}
 
 
 def unknown_values(loop: Loop, inputs: Iterable[Var], largest_leaf: int) -> set[Var]:
-    """The values that cannot be computed while tracing, if `inputs` cannot."""
+    """The values that cannot be computed while tracing, given that `inputs` cannot.
+
+    They are those that depend on `inputs`, on a latent input, on code that is unsafe in a dead
+    step, or on a leaf of more than `largest_leaf` elements.
+    """
     unknown = {*inputs, *(latent.value for latent in loop.latent_inputs.values())}
     unknown |= {var for node in loop.graph.nodes if not node.runs_dead for var in node.outputs}
     unknown |= {leaf.old for leaf in loop.leaves if leaf.old.size > largest_leaf}

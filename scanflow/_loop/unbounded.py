@@ -1,4 +1,8 @@
-"""A loop that stacks nothing runs until its exit, in memory that does not depend on its bound."""
+"""Running a loop that stacks nothing as a `lax.while_loop`, which stops at the exit.
+
+Its time and memory then do not depend on the bound. Reverse mode cannot differentiate a while loop,
+so a `custom_jvp` switches to the bounded loop of `run_loop` when derivatives are taken.
+"""
 
 from functools import partial
 
@@ -16,11 +20,14 @@ from scanflow._loop.run import run_loop
 from scanflow._tuning import tuning
 from scanflow._types import Array, Tensor
 
-Ending = tuple[Values, Array, Array]  # the leaves, the number of whole steps, and the code
+Ending = tuple[Values, Array, Array]  # the final leaves, `Status.steps` and `Status.code`
 
 
 def can_run_until_exit(loop: Loop, is_in_loop: bool, log: Log) -> bool:
-    """Whether the status is all that the steps leave behind, and two counts can stand for it."""
+    """Whether the loop is long, has an exit, and has no series and no output but its status.
+
+    Without `continue_if`, the status can be rebuilt from the number of steps and the exit code.
+    """
     if loop.exits.running is None or loop.series or loop.length <= 2 * tuning().first_block:
         return False
     if loop.outputs.sites or not {loop.outputs.active, loop.outputs.code}.issuperset(loop.wanted):
@@ -37,7 +44,7 @@ def can_run_until_exit(loop: Loop, is_in_loop: bool, log: Log) -> bool:
 
 
 def run_until_exit(loop: Loop, args: LoopArgs) -> Ending:
-    # A derivative's rule is kept for later, so it gets every traced value as an argument.
+    # JAX may call the JVP rule after this trace has ended, so it must not close over tracers.
     traced = {var: x for var, x in args.init.items() if jax_internals.is_tracer(x)}
     concrete = tuple(item for item in args.init.items() if item[0] not in traced)
     return _run(loop, concrete, traced)

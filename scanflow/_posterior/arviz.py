@@ -24,7 +24,10 @@ _Sites = Mapping[str, np.ma.MaskedArray]
 
 
 def load() -> Callable[[dict[str, "Dataset"]], object]:
-    """The installed ArviZ's way to make its container from groups."""
+    """Import ArviZ, and return a function that builds its container from a dict of groups.
+
+    The container is an `InferenceData` before ArviZ 1.0, and an `xarray.DataTree` from then on.
+    """
     try:
         arviz = importlib.import_module("arviz")
     except ImportError as error:
@@ -36,7 +39,7 @@ def load() -> Callable[[dict[str, "Dataset"]], object]:
 
 
 def _without_slashes(dataset: "Dataset") -> "Dataset":
-    """`handlers.scope` puts them in names, and a `DataTree` reads them as paths."""
+    """Replace the slashes from `handlers.scope` in names, which a `DataTree` reads as paths."""
     return dataset.rename({x: str(x).replace("/", ".") for x in dataset.variables if "/" in str(x)})
 
 
@@ -49,6 +52,7 @@ def _dataset(variables: Mapping[str, tuple], coords: Mapping[str, object]) -> "D
 
 
 def statistics(fields: Mapping[str, object]) -> "Dataset":
+    """The `sample_stats` group: the sampler's scalar fields, under ArviZ's names for them."""
     arrays = {
         _STATISTICS.get(k, k): np.asarray(x)
         for k, x in fields.items()
@@ -60,6 +64,7 @@ def statistics(fields: Mapping[str, object]) -> "Dataset":
 
 
 def _with_nan(values: np.ma.MaskedArray) -> np.ndarray:
+    """Convert to a plain array with NaN at masked entries. Floats must already hold it there."""
     if not values.mask.any():
         # ArviZ cannot take quantiles of booleans.
         return values.data.astype("int8") if values.dtype == bool else values.data
@@ -72,11 +77,16 @@ def _with_nan(values: np.ma.MaskedArray) -> np.ndarray:
 
 
 def _by_chain(values: np.ndarray, chains: int) -> np.ndarray:
+    """Split the leading axis of draws into (MCMC chain, draw)."""
     return values.reshape(chains, len(values) // chains, *values.shape[1:])
 
 
 class Axes:
-    """The name of every axis of every site that holds one array."""
+    """Names the axes of every site whose value is one array, and builds datasets with them.
+
+    An axis is named after its loop or plate, unless `dims` names it. If that name is taken by a
+    site or by an axis of another length, it gets a suffix, as in `time_2`.
+    """
 
     def __init__(
         self,
@@ -97,7 +107,7 @@ class Axes:
                 raise ValueError(
                     f"`dims` gives {list(own)} for '{name}', which {found}. Correct it."
                 )
-            # Fewer names than axes are those of the last, since loops and plates name the first.
+            # A short list names the trailing axes, since loops and plates name the leading ones.
             wanted[name][1][len(wanted[name][0]) - len(own) :] = own
 
         self.sizes: dict[str, int] = {}
@@ -130,6 +140,7 @@ class Axes:
         self._coords = {name: np.asarray(labels) for name, labels in coords.items()}
 
     def check_unit(self, unit: str | None, observed: Collection[str]) -> None:
+        """Raise unless `unit` is None, or names an axis of one length among the observed sites."""
         known = list(dict.fromkeys(axis for name in observed for axis in self.names.get(name, [])))
         if unit is not None and unit not in known:
             raise ValueError(
@@ -164,6 +175,11 @@ class Axes:
         return _dataset(variables, self._coords)
 
     def likelihood(self, terms: _Sites, chains: int, unit: str | None) -> "Dataset":
+        """Build the `log_likelihood` group from the pointwise `terms`.
+
+        With a `unit`, the terms of all sites that have that axis are summed to one for each index
+        of it. Without one, each site's live entries are listed along an axis `{name}_entry`.
+        """
         if unit is not None:
             totals = {}
             for name, values in terms.items():

@@ -18,7 +18,11 @@ from scanflow._types import Key, PyTree
 def over_draws(
     one: Callable[[Key, Draw], DrawResult], key: Key, draws: Mapping[str, np.ndarray], count: int
 ) -> dict[str, np.ma.MaskedArray]:
-    """Masked arrays with the draws first, which hold NaN under the mask if they can."""
+    """Apply `one` to each of `count` draws, with a key for each, and raise if it sets a flag.
+
+    The results are masked arrays with the draws first. Dead entries are masked, and in float arrays
+    they also hold NaN.
+    """
     keys = jax.random.split(key, count)
     first = keys[0], {name: x[0] for name, x in draws.items()}
     jaxpr, like = jax.make_jaxpr(one, return_shape=True)(*first)
@@ -53,5 +57,8 @@ def over_draws(
 
 
 def _each_draw(one: Callable, constants: list, batch: list) -> PyTree:
-    """One draw at a time, so that only results accumulate, and branches stay branches."""
+    """Loop over a batch of draws with `lax.map`.
+
+    `vmap` would hold every draw's intermediate values at once, and run both sides of each branch.
+    """
     return lax.map(lambda draw: one(*constants, *draw), batch)

@@ -1,4 +1,4 @@
-"""Checking that some draws are those of a model's latents and params."""
+"""Checking that the draws given to `Posterior` match the model's latents and params."""
 
 from collections.abc import Container, Mapping
 from functools import partial
@@ -21,7 +21,7 @@ from scanflow._types import Array, PyTree, Shape
 def checked_draws(
     info: ModelInfo, draws: Mapping[str, ArrayLike]
 ) -> tuple[dict[str, np.ndarray], int]:
-    """The draws of the model's latents and params, and how many there are."""
+    """Check the draws' names and shapes, and return those that the model needs and their number."""
     for name in (name for name, site in info.of_kind("observed").items() if site.is_unset):
         raise ValueError(
             f"site '{name}' is conditioned on a series shorter than its loop, so some of it is no "
@@ -61,7 +61,11 @@ def _check_shape(name: str, shape: Shape, given: Shape) -> None:
 
 
 def check_params(model: Model, info: ModelInfo, drawn: Container[str], may_be_svi: bool) -> None:
-    """Object to each param that a site reads and that may have had another value in the fit."""
+    """Complain about a param that a site reads, but whose value in the fit is unknown.
+
+    One with a random initial value is an error. Any other gets a warning if the draws may be from
+    SVI, which would have changed it.
+    """
     random = info.random_params()
     unset = {
         n: x for n, x in info.unset_params.items() if n not in drawn and (may_be_svi or n in random)
@@ -81,7 +85,10 @@ def check_params(model: Model, info: ModelInfo, drawn: Container[str], may_be_sv
 
 
 def _params_read(model: Model, params: Mapping[str, PyTree]) -> list[str]:
-    """Those of these params that a site reads. A module whose weights are sampled reads none."""
+    """Return the names of those `params` that some site depends on.
+
+    A neural network module whose weights are sampled still declares params, but no site reads them.
+    """
 
     def as_source(name: str, leaf: Array) -> Array:
         source = current_mode().goal.source
@@ -97,7 +104,7 @@ def _params_read(model: Model, params: Mapping[str, PyTree]) -> list[str]:
 
     try:
         info = ModelInfo(run, Goal(acceleration="none"))
-    except jax.errors.JAXTypeError:  # Python or NumPy reads one
+    except jax.errors.JAXTypeError:  # Python or NumPy code reads a param, so take all as read
         return list(params)
     read = frozenset().union(*info.densities_read.values(), *info.deterministics_read().values())
     return [name for name in params if name in read]

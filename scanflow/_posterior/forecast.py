@@ -1,4 +1,19 @@
-"""A forecast for one draw, and the checks that its arguments only extend those of the fit."""
+"""A forecast for one draw, and the checks that its arguments only extend those of the fit.
+
+This is ancestral sampling from p(future | past, draw), in two runs of the model:
+
+1. Run it on the arguments of the fit, with hidden states drawn from their posterior. That gives
+   a value for every entry of the past.
+2. Run it on the new arguments under `Keep`. An entry that was live and scored in the fit keeps
+   its value, and every other entry that the run reaches is drawn.
+
+A site of shape `(T, N)` in the fit may have any shape `(T2, N2)` with T2 >= T and N2 >= N in the
+new run. Entries line up from index 0 on every axis.
+
+The result has the right distribution only if the new run leaves the past as it was. So flags are
+set if a kept entry's distribution changes, if the observations differ from those of the fit, if a
+draw is NaN, or if a drawn entry's distribution reads padding (see `padding`).
+"""
 
 import math
 from collections.abc import Mapping
@@ -40,6 +55,7 @@ class _Past(NamedTuple):
 
 
 def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult:
+    """Forecast every site on the new `arguments`, from one draw of the fit."""
     fit_key, key = jax.random.split(key)
     fitted, flags = fit.trace(fit_key, draw)
     past = _past_of(fitted)
@@ -68,6 +84,7 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult
 
 
 def _past_of(fitted: Trace) -> dict[str, _Past]:
+    """Collect the fit's sample sites, merging each `{name}_imputed` into its observed site."""
     past = {}
     for name, site in fitted.items():
         if site["type"] == "sample" and not is_factor(site):
@@ -95,13 +112,19 @@ def _is_imputed(name: str, trace: Trace) -> bool:
 
 
 def _any_coordinate(coordinates: Tensor, like: Mask) -> Mask:
+    """Reduce a mask over coordinates to a mask over entries, which has the rank of `like`."""
     return jnp.any(coordinates, range(like.ndim, coordinates.ndim))
 
 
 def _outcome(
     trace: Trace, flags: Flags, keep: Keep, past: Mapping[str, _Past]
 ) -> Reading[tuple[DrawResult, Flags]]:
-    """The result with the faults that padding cannot cause, and those that it can."""
+    """Collect the new run's sites, flags, and inputs for the padding check.
+
+    The flags come in two groups, so that the user sees the root cause first. `causes` are about
+    wrong observations, and precede the padding check's flags. `effects` could be due to padding,
+    and follow them.
+    """
     sites, causes, effects = {}, Flags(), Flags()
     densities_and_drawn, stale = {}, []
     for name, site in trace.items():
@@ -112,7 +135,7 @@ def _outcome(
             is_scored = jnp.broadcast_to(extend_to(is_scored, value.ndim), value.shape)
             is_kept, was_gap, was_masked = _old_masks(past.get(name), value)
             is_nan = per_draw.is_nan_draw(site)
-            # A gap whose covariate is missing too has no law, and stays a gap.
+            # A gap whose covariate is missing too has no valid distribution, so it stays a gap.
             sites[name] = Entries(value, is_scored & ~(was_gap & extend_to(is_nan, value.ndim)))
             is_drawn = _any_coordinate(is_scored & ~is_kept & ~was_gap, is_nan)
             per_draw.add_nan_draws(effects, name, is_drawn & is_nan)
@@ -139,7 +162,7 @@ def _outcome(
 
 
 def _old_masks(past: _Past | None, like: Array) -> list[Mask]:
-    """Over the coordinates of the new run: those that were scored, gaps, and masked in the fit."""
+    """Masks of the coordinates that were scored, gaps, and masked in the fit, padded to `like`."""
     if past is None:
         return [jnp.zeros(like.shape, bool)] * 3
     value, where, gaps, masked = past.kept
@@ -148,7 +171,7 @@ def _old_masks(past: _Past | None, like: Array) -> list[Mask]:
 
 
 def _check_data(flags: Flags, site: Message, is_scored: Mask, past: _Past | None) -> Mask:
-    """Object to data that the fit did not have. The result is where the site was given any."""
+    """Flag observations that are new, changed or dropped, and return where the site has data."""
     results = record_of(site).results or notes_of(site).results
     if GIVEN not in results:
         return jnp.zeros_like(is_scored)
@@ -157,7 +180,7 @@ def _check_data(flags: Flags, site: Message, is_scored: Mask, past: _Past | None
     if past is not None and past.site["is_observed"]:
         old = per_draw.coordinates(past.site)
         had_data, was_gap, _ = _old_masks(past._replace(kept=old), data)
-        # What a dead or masked entry held may be there still: the fit ignored it too.
+        # A dead or masked entry may still hold its old value, which the fit ignored too.
         is_within = padded(jnp.ones(old.value.shape, bool), data.shape)
         is_old = is_within & ~was_gap & jnp.isclose(data, padded(old.value, data.shape), 1e-6, 0)
     name = site["name"]
@@ -177,7 +200,11 @@ def _check_data(flags: Flags, site: Message, is_scored: Mask, past: _Past | None
 
 
 def _has_same_distribution(site: Message, past: _Past) -> Mask:
-    """By its density; or by its mean and variance, since that of a large value rounds badly."""
+    """For each entry of the fit, whether the new run reaches it with the same distribution.
+
+    It is enough that the log densities agree, or that the means and variances do. The second test
+    is needed because the log density of a large value is sensitive to rounding.
+    """
     old = tuple(map(slice, past.is_scored.shape))
     density = jnp.broadcast_to(site["fn"].log_prob(site["value"]), live(site).shape)[old]
     is_same = jnp.isclose(density, past.density, _SAME_DENSITY, _SAME_DENSITY)
@@ -203,7 +230,7 @@ def _moments(site: Message) -> tuple[Array, Array]:
 
 
 def _rounding(past: _Past, mean: Array) -> Array:
-    """How far apart two runs can be, if each step rounds the state that sets this mean."""
+    """Estimate how far rounding can move `mean` between two runs, as errors add up over steps."""
     times = [i for i, axis in enumerate(record_of(past.site).spec.axes) if not axis.is_map]
     size = jnp.where(extend_to(past.is_scored, mean.ndim), jnp.abs(mean), 0)
     size = size.max(times, keepdims=True, initial=0)
@@ -214,6 +241,7 @@ def _rounding(past: _Past, mean: Array) -> Array:
 
 
 def _support_of_one(site: Message) -> constraints.Constraint:
+    """The support of a single coordinate of the site."""
     support = site["fn"].support
     while isinstance(support, constraints.independent):
         support = support.base_constraint

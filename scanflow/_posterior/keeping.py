@@ -19,7 +19,7 @@ from scanflow._trace.frame import FRAMES, Frame, StepHandler, both, whole_series
 from scanflow._trace.proxies import planned_shape
 from scanflow._types import Array, Mask, Shape, Tensor
 
-# The answers that say what data a site was given, and which of its coordinates they cover.
+# The names of the results that hold a site's data, and the mask of the coordinates they cover.
 GIVEN, IS_GIVEN = "given", "is given"
 _PENDING = "_scanflow_kept"
 
@@ -34,22 +34,26 @@ class Kept(NamedTuple):
 
 
 def padded(array: Array, shape: Shape) -> Array:
+    """Pad `array` with zeros at the end of each axis, up to `shape`."""
     widths = [(0, new - old) for old, new in zip(array.shape, shape, strict=True)]
     return array if array.shape == shape else jnp.pad(array, widths)
 
 
 class _Pending(NamedTuple):
+    """What `Keep` saves in a message before the site is drawn, to use afterwards."""
+
     kept: Kept | None  # for this step
     data: Array | None
 
 
 class Keep(StepHandler):
-    """Each entry in `kept` keeps its value. Every other is drawn, whatever `obs` holds.
+    """Holds the entries in `kept` at their values, and draws all others, whatever `obs` holds.
 
     Entries line up from index 0 on every axis. A `seed` handler must stand outside this one.
 
-    In a forecast, the step still sees the gaps of the fit and the data under a mask. In a
-    replicate it sees a draw there, unless the law is NaN because a covariate is missing too.
+    In a forecast, the step still sees the gaps of the fit, and the data under `handlers.mask`. In a
+    replicate it sees a draw there, unless the distribution has NaN parameters because a covariate
+    is missing too.
 
     Attributes:
         data: For each observed site, the whole series behind its data, if it is a row of one.
@@ -71,11 +75,11 @@ class Keep(StepHandler):
         data, batch_shape = msg["value"], shape[: len(shape) - msg["fn"].event_dim]
         if self.is_forecast:
             self._note_data(msg, notes, loops)
-        if msg["kwargs"].get("sample_shape"):  # `do` gets its key by sharing these
+        if msg["kwargs"].get("sample_shape"):  # copied only if needed: `do` shares this dict
             msg["kwargs"] = {**msg["kwargs"], "sample_shape": ()}
         fn = msg["fn"] = msg["fn"].expand(batch_shape)
         if not self.is_forecast and notes.present is not None and fn.support.is_discrete:
-            # A float that is drawn from a NaN is NaN itself.
+            # Only discrete sites need this: a float drawn with NaN parameters is NaN by itself.
             notes.stays_gap = with_event_axes(~notes.present & reads_nan(fn), fn.event_dim)
         msg["value"], notes.present, notes.prefixes = None, None, []
 
@@ -88,6 +92,7 @@ class Keep(StepHandler):
         msg[_PENDING] = _Pending(kept, data)
 
     def _note_data(self, msg: Message, notes: Notes, loops: list[Frame]) -> None:
+        """Record the data that a site was given, which the forecast checks against the fit's."""
         name, data, is_given = msg["name"], msg["value"], notes.present
         if loops:
             self.series[name] = [x for _, x in loops[0].context.data]
@@ -108,6 +113,7 @@ class Keep(StepHandler):
         notes.results = {key: x.reshape(events) for key, x in results.items()}
 
     def _at_this_step(self, msg: Message, loops: list[Frame]) -> Kept:
+        """Pad what the fit held to the new shape, and take the part for the current step."""
         kept, step_shape = self._kept[msg["name"]], planned_shape(msg)
         whole = (*(loop.context.length or 0 for loop in loops), *step_shape)
         _check_covers(msg, kept.value.shape, whole)
@@ -141,12 +147,17 @@ class Keep(StepHandler):
 
 
 def _with_kept(msg: Message, drawn: Array, kept: Kept, masked: Mask | None) -> Array:
+    """Combine the kept coordinates with new draws.
+
+    If the distribution has exact marginals, the rest of a partly kept event is drawn conditionally
+    on the kept part.
+    """
     fn, where = msg["fn"], jnp.asarray(kept.where)
     if masked is not None and kept.masked is not None:
         where |= kept.masked & masked
     if not (fn.event_dim and has_marginals(fn)):
         return as_support_type(fn, jnp.where(where, kept.value, drawn))
-    # It is scored as in the fit: by the coordinates that were there, if any were.
+    # As in the fit, a partly kept event is scored by the marginal of its kept coordinates.
     is_new = with_event_axes(~where.any(range(-fn.event_dim, 0)), fn.event_dim)
     msg["fn"] = Marginal(fn, ~where & ~is_new)
     key = jax.random.fold_in(msg["kwargs"]["rng_key"], 1)
@@ -154,6 +165,7 @@ def _with_kept(msg: Message, drawn: Array, kept: Kept, masked: Mask | None) -> A
 
 
 def _check_covers(msg: Message, fitted: Shape, new: Shape) -> None:
+    """Raise unless the site's new shape extends its fitted shape in a way that can be drawn."""
     name, fn = msg["name"], msg["fn"]
     if len(fitted) != len(new) or np.any(np.less(new, fitted)):
         raise ValueError(

@@ -1,9 +1,17 @@
-"""Finding the laws in a forecast that read padding, be it by arithmetic, a comparison or a cast.
+"""Taint analysis that finds the entries of a forecast whose distribution reads padding.
 
-Padding is a NaN that the fit did not have, an observation in whose place the site draws a value,
-and whatever the model makes of those with NumPy before its loop. The new run is traced into a
-graph, and if any padding has a path to a law, its elements are followed through the graph at run
-time. An exit may read padding, and a site's own value is clean.
+A step that carries its input `y_t` forward, and not the value that its site returned, will read the
+filler with which the user extended `y`. That need not give a NaN: `y_t > 0` is just false.
+*Padding* is any of these:
+
+- a NaN that the arguments of the fit did not have;
+- an observation that the site ignores, because it draws a value in its place;
+- whatever the model computes from those with NumPy before its loop. JAX cannot see that, so it is
+  found by *probing*: tracing the model with the new NaNs filled in, to see which series change.
+
+The new run is traced into a graph. If padding has a path to any site's density, the graph is run
+with a mask beside each value, which marks the elements that depend on padding. An exit may read
+padding, and a site's own value counts as clean.
 """
 
 import operator
@@ -33,13 +41,13 @@ _CLEAN = ("exit", "site")
 
 
 class Reading(NamedTuple, Generic[T]):
-    """A run's result, and what it takes to check that for padding."""
+    """A run's result, with the values that the padding check needs."""
 
     result: T
     densities_and_drawn: dict[
         str, tuple[Traced, Traced]
     ]  # each site's density, and the entries that it drew
-    stale: list[tuple[Traced, Traced]]  # series of observations, and where a site ignored them
+    stale: list[tuple[Traced, Traced]]  # each series of observations, and where it was ignored
     series: dict[str, list[Traced]]  # as in `Keep`
 
 
@@ -49,7 +57,7 @@ def run(
     old_run: Callable[[], object],
     old_arguments: Arguments,
 ) -> tuple[T, dict[str, Mask]]:
-    """The result of the new run, and for each site the drawn entries whose law reads padding."""
+    """Return the new run's result, and each site's drawn entries whose density reads padding."""
     with with_data_as_given():
         jaxpr, template = trace_arrays(lambda: new_run(arguments))
     graph, constants = Graph(jaxpr), jax_internals.open_jaxpr(jaxpr)[1]
@@ -93,6 +101,8 @@ def _concrete_arrays(graph: Graph) -> dict[Var, np.ndarray]:
 
 
 class _Paths(Dependence):
+    """A dependence analysis that does not follow paths through exits or sites' own values."""
+
     def transfer(
         self, graph: Graph, node: Node, facts: list[Sources | None]
     ) -> list[Sources | None]:
@@ -100,12 +110,18 @@ class _Paths(Dependence):
 
 
 def _reaching(graph: Graph, sources: Sequence[Var], targets: Sequence[Var]) -> set[Var]:
+    """Those of `sources` that have such a path to any of `targets`."""
     facts = _Paths().run(graph, {x: frozenset([str(id(x))]) for x in sources}, targets)
     read = frozenset().union(*filter(None, facts))
     return {var for var in sources if str(id(var)) in read}
 
 
 class _Padding(Tracking):
+    """Tracks padding element by element. Exits and sites' own values clear the taint.
+
+    A reduction outside all of scanflow's primitives clears it too, unless its result is NaN.
+    """
+
     def __init__(self, graph: Graph) -> None:
         self._summaries: set[Node] = set()
         is_inside = False
@@ -117,12 +133,12 @@ class _Padding(Tracking):
     def kept(self, node: Node, result: Tainted) -> Mask | None:
         if role_of(node) in _CLEAN:
             return None
-        # Such as `nanmean(y)` before the loop. If padding changed it, the past would change too.
+        # If padding changed a summary such as `nanmean(y)`, the check of the past would catch it.
         return still_nan(result) if node in self._summaries else result.taint
 
 
 def _old_part(array: np.ndarray, old: Sequence[np.ndarray]) -> np.ndarray:
-    """Where `array` begins with one of the fit's arrays, on every axis."""
+    """The mask of the leading block of `array` that equals one of the fit's arrays, if any does."""
     found = np.zeros(array.shape, bool)
     for other in (x for x in old if x.ndim == array.ndim and x.dtype.kind == array.dtype.kind):
         block = tuple(map(slice, other.shape))
@@ -137,13 +153,19 @@ def _new_nans(array: np.ndarray, old: Sequence[np.ndarray]) -> np.ndarray:
 def _made_of_padding(
     array: np.ndarray, probed: np.ndarray, old: Sequence[np.ndarray]
 ) -> np.ndarray:
-    """Where a series changes with the padding. If its old part does too, it holds a summary."""
+    """The mask of the elements of a series that differ when the padding is filled in.
+
+    If the old part differs too, the series reads a summary of all the data, and nothing is marked.
+    """
     changes = (array != probed) & (array == array)
     return changes & ~(changes & _old_part(array, old)).any()
 
 
 def _probes(arguments: Arguments, old_arguments: Arguments) -> list[Arguments]:
-    """The arguments with their least values for padding, and with their greatest."""
+    """Two copies of the arguments, with new NaNs set to their array's minimum and to its maximum.
+
+    The list is empty if no NumPy or pandas argument has a new NaN.
+    """
     old = [x for x in map(_numbers, jax.tree.leaves(old_arguments)) if x is not None]
 
     def filled(extreme: Callable, leaf: Any) -> Any:
@@ -163,7 +185,7 @@ def _probes(arguments: Arguments, old_arguments: Arguments) -> list[Arguments]:
 
 
 def _numbers(leaf: object) -> np.ndarray | None:
-    """An argument that the model can compute with out of JAX's sight."""
+    """Convert an argument to NumPy, if it is numeric data that JAX does not trace."""
     is_data = hasattr(leaf, "__array__") and not isinstance(leaf, (jax.Array, type))
     return as_numpy(leaf) if is_data else None
 
@@ -171,9 +193,9 @@ def _numbers(leaf: object) -> np.ndarray | None:
 def _series_under(
     new_run: Callable[[Arguments], Reading], probe: Arguments, series: Mapping[str, list[Var]]
 ) -> dict[Var, np.ndarray]:
-    """What each of the new run's concrete series is on other arguments."""
+    """Trace the new run on the arguments `probe`, and return the value of each concrete series."""
     found: dict[str, list] = {}
-    with suppress(ValueError):  # they may not suit the model, whose shapes can depend on them
+    with suppress(ValueError):  # a probe may break a model whose shapes depend on its data
         jax.eval_shape(lambda: found.update(new_run(probe).series))
     alike = (name for name, own in found.items() if len(own) == len(series.get(name, ())))
     return {

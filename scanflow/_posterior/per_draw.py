@@ -34,17 +34,21 @@ MARGINALISED, AS_WRITTEN = Goal(acceleration="marginalize"), Goal(acceleration="
 
 
 class Entries(NamedTuple):
+    """A site's value, and the mask of its live entries."""
+
     value: Any  # a deterministic site may hold any pytree
-    live: Array  # lines up with the leading axes of the value; a probability, if states decide it
+    live: Array  # on the value's leading axes; a probability if hidden states decide what is live
 
 
 class DrawResult(NamedTuple):
+    """The sites computed for one draw, and the flags that say whether they are valid."""
+
     sites: dict[str, Entries]
     flags: Flags
 
 
 class Fit(NamedTuple):
-    """A model with the arguments that it was fitted to, and the latents that its draws leave out."""
+    """A model, the arguments that it was fitted to, and the latents that its draws leave out."""
 
     model: Callable
     args: tuple
@@ -52,17 +56,18 @@ class Fit(NamedTuple):
     hidden: Hidden
 
     def given(self, draw: Draw, key: Key) -> Model:
+        """The model, bound to its arguments and to one draw."""
         seeded = partial(_seeded_if_needed, self.model, key)
         return given_one_draw(seeded, draw, self.args, self.kwargs)
 
     def as_written(self, key: Key, draw: Draw) -> tuple[Trace, Flags]:
-        """A run of the model as written, in which `draw` holds every latent."""
+        """Trace the model without acceleration. `draw` must hold every latent."""
         with stating(AS_WRITTEN) as run, handlers.trace() as trace:
             self.given(draw, key)()
         return _sites_of(trace), Flags.of(run)
 
     def trace(self, key: Key, draw: Draw) -> tuple[Trace, Flags]:
-        """Such a run, with the hidden sites drawn from their posterior."""
+        """Draw the hidden sites from their posterior, and trace the model as written with them."""
         states_key, key = jax.random.split(key)
         if self.hidden.choices or self.hidden.info.has_marginalised_sites:
             results, _ = ask(self.given(draw, key), self.hidden, "draw", states_key, MARGINALISED)
@@ -74,7 +79,7 @@ class Fit(NamedTuple):
 
 
 def densities(trace: Trace) -> dict[str, Array]:
-    """Those of the sample sites that have one, with NaN wherever a parameter is."""
+    """The log density of each sample site that has one, with NaN wherever a parameter is NaN."""
     found = {}
     for name, site in trace.items():
         with suppress(NotImplementedError):
@@ -95,7 +100,7 @@ def _add_nan_densities(flags: Flags, name: str, entries: Mask) -> None:
 
 
 def _seeded_if_needed(model: Callable, key: Key, /, *args: object, **kwargs: object) -> None:
-    """A key for `prng_key`. Every sample site has a value, or is hidden."""
+    """Seed `numpyro.prng_key` only. Every sample site either has a value or is hidden."""
     with handlers.seed(rng_seed=key, hide_types=["sample"]):
         model(*args, **kwargs)
 
@@ -127,6 +132,7 @@ def _masked(site: Message) -> Mask | None:
 
 
 def entries(site: Message) -> Entries:
+    """A site's value, with the mask of what is live and not hidden by `handlers.mask`."""
     value, masked = _value(site), _masked(site)
     if masked is None:
         return Entries(value, live(site))
@@ -136,7 +142,7 @@ def entries(site: Message) -> Entries:
 
 
 def coordinates(site: Message) -> Kept:
-    """A sample site's value, and what each of its coordinates was in this run."""
+    """A sample site's value, and which of its coordinates were scored, gaps or masked."""
     value, masked, details = _value(site), _masked(site), record_of(site)
     if details.live is None and masked is None and not (site["is_observed"] and is_float(value)):
         return Kept(value, None)
@@ -150,6 +156,7 @@ def coordinates(site: Message) -> Kept:
 
 
 def sample(fit: Fit, key: Key, draw: Draw) -> DrawResult:
+    """Every latent and deterministic site, with the hidden ones drawn from their posterior."""
     trace, flags = fit.trace(key, draw)
     return DrawResult({n: entries(x) for n, x in trace.items() if not x.get("is_observed")}, flags)
 
@@ -162,6 +169,8 @@ def observed(fit: Fit, key: Key, draw: Draw) -> DrawResult:
 
 
 def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]:
+    """Trace the model as written under `keep`, taking only its params from `draw`."""
+
     def param(site: Message) -> Array | None:
         return draw.get(site["name"]) if site["type"] == "param" else None
 
@@ -177,6 +186,7 @@ def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]
 
 
 def replicate(fit: Fit, key: Key, draw: Draw) -> DrawResult:
+    """Draw every observed site afresh, keeping the latents that were live in the fit."""
     fit_key, key = jax.random.split(key)
     fitted, flags = fit.trace(fit_key, draw)
     kept = {name: coordinates(fitted[name]) for name in values_of(fitted)}
@@ -201,9 +211,10 @@ def replicate(fit: Fit, key: Key, draw: Draw) -> DrawResult:
 
 
 def is_nan_draw(site: Message) -> Mask:
+    """The mask of the entries whose draw is NaN, or is discrete and comes from NaN parameters."""
     value, fn = _value(site), site["fn"]
     is_nan = jnp.isnan(value).any(range(value.ndim - fn.event_dim, value.ndim))
-    if fn.support.is_discrete:  # an integer drawn from a NaN is at most out of place
+    if fn.support.is_discrete:  # an integer cannot be NaN, so check its distribution
         is_nan |= ~jnp.isfinite(fn.log_prob(site["value"])) | reads_nan(fn)
     return is_nan
 

@@ -28,7 +28,7 @@ Sites = dict[str, np.ma.MaskedArray]
 
 
 class Contents(NamedTuple):
-    """All that a `Posterior` is. The rest can be found again from the model."""
+    """The state of a `Posterior`. Everything else can be recomputed from the model."""
 
     model: Callable
     args: tuple
@@ -209,6 +209,7 @@ def _require_no_handlers() -> None:
 
 
 def _check_run(mcmc: MCMC, model: Callable, arguments: Arguments) -> None:
+    """Raise unless `mcmc` has finished sampling, and was run on these arguments."""
     if mcmc.last_state is None or numpyro_internals.has_only_warmed_up(mcmc):
         raise ValueError("sf.Posterior needs a finished MCMC. Call `mcmc.run` first.")
     fitted = data_in(

@@ -11,6 +11,7 @@ from scanflow._trace.boundary import all_members
 
 
 def on_whole_data(model: Callable, /, *args: object, **kwargs: object) -> None:
+    """Run the model with every subsampled plate at its full size."""
     handler = _WholeData()
     try:
         with handler:
@@ -25,6 +26,8 @@ def on_whole_data(model: Callable, /, *args: object, **kwargs: object) -> None:
 
 
 class _WholeData(Messenger):
+    """Gives each plate all its indices, and rejects data that have the size of a minibatch."""
+
     def __init__(self) -> None:
         super().__init__()
         self.batch_sizes: dict[str, int] = {}

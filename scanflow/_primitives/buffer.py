@@ -27,7 +27,7 @@ from scanflow._types import Array, Mask, PyTree
 MOST_ELEMENTS = 2**30
 BUFFER_HINT = "For a list that grows or shrinks, use sf.Buffer."
 
-# For the outermost handler of each run: whether the model has asked if a buffer overflowed.
+# Whether the model has read `Buffer.overflowed` in a run, keyed by the run's outermost handler.
 _asked: WeakKeyDictionary[Handler, Event] = WeakKeyDictionary()
 
 
@@ -50,7 +50,8 @@ class Buffer:
     """
 
     data: Any
-    # Appends since the last clear, dropped ones too. As a plain sum, it needs no loop.
+    # The number of appends since the last clear, including dropped ones. It is not capped at the
+    # capacity, so that it is a plain sum, which has a closed form.
     _appended: Any
     _overflowed_before: Any
 
@@ -167,6 +168,7 @@ class Buffer:
         return when
 
     def _as_rows(self, item: PyTree, slots: Any) -> list[Array]:
+        """Check `item` against the buffer's item type, and cast and broadcast its leaves to it."""
         if jax.tree.structure(item) != slots.layout.structure:
             raise TypeError(
                 f"sf.Buffer.append: the items have the structure {slots.layout.structure}, but got "
@@ -188,12 +190,19 @@ class Buffer:
 
 
 def _question_of_this_run() -> Event:
+    """The event that is set once the model reads `overflowed` in the current run.
+
+    A model that reads it is taken to handle overflow itself, so its overflow flags are not raised.
+    """
     stack = FRAMES[0].context.handlers if FRAMES else real_handlers()
     return _asked.setdefault(stack[0], Event()) if stack else Event()
 
 
 def _is_in_inference() -> bool:
-    """Whether MCMC, SVI, `Predictive` or `Posterior` runs the model, and will hide its buffers."""
+    """Whether MCMC, SVI, `Predictive` or `Posterior` is running the model.
+
+    The user never sees the buffers of such a run, so an overflow has to be reported by a flag.
+    """
     mode, stack = current_mode(), real_handlers()
     if any(isinstance(h, handlers.replay) or getattr(h, "mask", 1) is False for h in stack):
         return True
@@ -205,7 +214,7 @@ def _is_buffer(node: Any) -> bool:
 
 
 def _grown_like(tree: Any, other: object) -> Any:
-    """`tree` with each buffer, at any depth, at least as large as its counterpart in `other`."""
+    """Pad each buffer in `tree`, at any depth, to at least the capacity of its match in `other`."""
 
     def grow(buffer: Any, counterpart: Any) -> Any:
         if not _is_buffer(buffer):
@@ -226,7 +235,7 @@ def _grown_like(tree: Any, other: object) -> Any:
 
 
 def with_common_capacity(trees: Sequence[Any]) -> list[Any]:
-    """Trees of one structure, with each buffer grown to the largest of its counterparts."""
+    """Pad the buffers in trees of one structure, so that matching buffers have one capacity."""
     largest = trees[0]
     for tree in trees[1:]:
         largest = _grown_like(largest, tree)

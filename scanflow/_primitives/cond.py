@@ -39,7 +39,7 @@ def cond(
 
     The branches may hold different sites, exits, and outputs that broadcast to one type. A Python
     `bool` or `int` picks its branch at once. An array traces both, and one with axes chooses
-    element by element. `operand=` is NumPyro's way to pass a single operand.
+    element by element. `operand=` passes a single operand, as in NumPyro's `cond`.
 
     >>> import jax.numpy as jnp, scanflow as sf
     >>> x = jnp.array([4.0, -1.0])
@@ -86,6 +86,7 @@ def _check_branches(primitive: str, branches: dict[str, Any], operands: tuple) -
 
 
 def _own_copy(operands: tuple) -> tuple:
+    """Copy the containers, so that a branch that mutates one does not affect the others."""
     return jax.tree.map(lambda leaf: leaf, operands)
 
 
@@ -95,6 +96,8 @@ def _as_operand(leaf: object) -> object:
 
 
 class _Branch(NamedTuple):
+    """What tracing one branch gives: its result, its sites, and the exits that it may take."""
+
     branch: BranchResult
     sites: list[Site]
     exits: list[Exit]
@@ -103,6 +106,7 @@ class _Branch(NamedTuple):
 def _branch(
     primitive: str, branches: dict[str, Callable], taken: list[Mask], operands: tuple
 ) -> Any:
+    """Trace each branch under its mask in `taken`, run them, and publish the merged sites."""
     context = Context(primitive, "branch")
     operands = jax.tree.map(_as_operand, operands)
     taken = [context.decision(mask, "branch") for mask in taken]
@@ -133,6 +137,7 @@ def _run_branches(
     staged: dict[str, Staged[_Branch]],
     taken: list[Mask],
 ) -> Outcome:
+    """Evaluate the traced branches, and merge their outputs, sites and exits."""
     primitive = context.primitive
     shared = Shared([body.result.branch for body in staged.values()])
     results = {
@@ -164,7 +169,11 @@ def _run_branches(
 
 
 def _as_if_unbranched(site: Site, staged: dict[str, Staged[_Branch]], taken: list[Mask]) -> Site:
-    """`site`, with a mask that does not read the predicate if every branch reaches it alike."""
+    """Give `site` a live mask that does not depend on the predicate, if that is possible.
+
+    It is possible if every branch has the site, and computes the same masks for it once taken.
+    Otherwise a latent predicate would seem to decide which of the site's entries are live.
+    """
     if not site.spec.is_sample:
         return site
     reaches = []

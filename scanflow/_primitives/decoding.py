@@ -36,19 +36,23 @@ from scanflow._trace.model_info import Model, ModelInfo
 from scanflow._trace.proxies import DECODED
 from scanflow._types import Array, Key
 
-Results = dict[str, Mapping[str, Array]]  # by site, and by the name of the result
+Results = dict[str, Mapping[str, Array]]  # keyed by site, and then by the name of the result
 DATA = "data"  # the result that holds an observed site's value, beside a one-step draw
 
 
 class Hidden(NamedTuple):
-    """The sites of a model, and the values of those of its discrete latents that are summed out."""
+    """A model's sites, and the possible values of each discrete latent that is summed out."""
 
     info: ModelInfo
     choices: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, info: ModelInfo, given: Container[str] = ()) -> "Hidden":
-        """All latents that have no value in the model, and will not be `given` one."""
+        """Take as hidden every latent that has no value and is not in `given`.
+
+        Raises:
+            ValueError: If one of them cannot be enumerated.
+        """
         latents = {name: site for name, site in info.latents.items() if name not in given}
         if missing := [name for name, site in latents.items() if site.choices is None]:
             raise ValueError(
@@ -73,7 +77,10 @@ def ask(
     key: Key | None = None,
     goal: Goal = Goal(),  # noqa: B008
 ) -> tuple[Results, Flags]:
-    """The results for each site that the query is about, with the site's batch axes first."""
+    """Run the query `kind`, and return the results for each site concerned and the run's flags.
+
+    Each result has its site's batch axes first.
+    """
 
     def run(weights: dict[str, Array]) -> tuple[Array, tuple[Results, Flags]]:
         query = Query(kind, key, weights, hidden.info.plate_rank)
@@ -101,12 +108,13 @@ def ask(
 
 
 def _results_of(site: Message, query: Query) -> Mapping[str, Array]:
+    """The results that a chain attached to `site`, or else those of its own distribution."""
     record, value = record_of(site), site["value"]
     results = {name: x for name, x in record.results.items() if name != UNMASKED}
     if record.spec.method == "marginalize":
         return {name: x.reshape(value.shape) for name, x in results.items()}
     if not results and query.kind in ABOUT_OBSERVATIONS and site.get("is_observed"):
-        # No chain enters this site.
+        # This site depends on no chain, so conditioning on other observations changes nothing.
         fn, mask = site["fn"], live(site)
         log_prob = jnp.broadcast_to(fn.log_prob(value), mask.shape)
         results = observation_results(query, site["name"], fn, mask, log_prob)
@@ -116,6 +124,8 @@ def _results_of(site: Message, query: Query) -> Mapping[str, Array]:
 
 
 def _as_one_step(model: Model) -> None:
+    """Run the model as a loop of one step, which sums out the discrete sites outside its loops."""
+
     def step(*_: None) -> tuple[None, None]:
         model()
         return None, None
@@ -125,9 +135,10 @@ def _as_one_step(model: Model) -> None:
 
 
 def run_decoded(context: Context, body: Body, options: loop.Options) -> loop.Ended:
-    """Run a loop. Under `infer_discrete` the model is decoded once, and loops take their paths.
+    """Run a loop, with its discrete sites at their decoded values if `infer_discrete` is calling.
 
-    NumPyro then decodes the sites after the loops given those paths, which is the same posterior.
+    The first loop decodes the whole model, and later ones reuse the result. NumPyro then decodes
+    the sites after the loops given those paths, which yields the same joint posterior.
     """
     enum, request = context.mode.enum, context.mode.callers.request
     if request is None or enum is None:
@@ -143,7 +154,7 @@ def run_decoded(context: Context, body: Body, options: loop.Options) -> loop.End
 
 
 def _decode(request: DecodingRequest) -> dict[str, Array]:
-    """The path of every hidden site; or of none, if no loop has a site to sum out."""
+    """Decode every hidden site. The result is empty if no loop has a site to sum out."""
     info = ModelInfo(request.model)
     if not any(x.axes and x.infer.get("enumerate") == "parallel" for x in info.latents.values()):
         return {}
@@ -152,7 +163,10 @@ def _decode(request: DecodingRequest) -> dict[str, Array]:
 
 
 def _pin(trace: Mapping[str, Message], paths: Mapping[str, Array]) -> None:
-    """Hold the sites before a loop at their decoded values: they decide what is dead in it."""
+    """Make NumPyro choose the decoded values for the enumerated sites before a loop.
+
+    The loop's paths were decoded jointly with those values, which may decide what is dead in it.
+    """
     for name, site in trace.items():
         if name in paths and site["infer"].get("enumerate"):
             pinned = jnp.where(site["value"] == paths[name], 0.0, IMPOSSIBLE)

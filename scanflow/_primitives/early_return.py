@@ -61,9 +61,11 @@ def _check(holds: Mask, message: str, *arguments: Any) -> None:
 
 
 class _Function(NamedTuple):
+    """What tracing the function gives. Each `return_if`, and the final return, is a branch."""
+
     branches: OrderedDict[
         str, BranchResult
-    ]  # by label, without the returns of zeros; JAX would sort a dict
+    ]  # the returns that have a value, by label; JAX would sort a plain dict
     returns: list[Exit]
     sites: list[Site]
     loop_exits: list[Exit]

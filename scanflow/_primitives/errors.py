@@ -1,4 +1,4 @@
-"""Errors as a user meets them: with a traceback of their own code, and a pointer to the remedy."""
+"""Making errors readable: tracebacks show only the user's code, and hints name the remedy."""
 
 import functools
 import inspect
@@ -26,7 +26,8 @@ _HINTS: dict[type, str] = {
 }
 
 
-# The user's rules for promoting dtypes and ranks. Their own functions keep them; scanflow's do not.
+# The user's settings for JAX's dtype and rank promotion. Their functions run under these settings,
+# and scanflow's own code runs under JAX's defaults.
 _promotion: ContextVar[tuple[str, str]] = ContextVar("promotion", default=("standard", "allow"))
 
 
@@ -37,12 +38,17 @@ def _promoting(dtypes: str, ranks: str) -> Iterator[None]:
 
 
 def call_user(fn: Callable[..., R], *args: object, **kwargs: object) -> R:
+    """Call a function of the user's, with their promotion settings restored."""
     with _promoting(*_promotion.get()):
         return fn(*args, **kwargs)
 
 
 def user_facing(fn: Callable[P, R]) -> Callable[P, R]:
-    """Hide scanflow's frames from an error about the model, unless JAX shows its own."""
+    """Wrap a public function so that it runs under JAX's default promotion settings.
+
+    A `TypeError` or `ValueError` from it gets a hint if there is one, and loses scanflow's frames
+    unless JAX's traceback filtering is off.
+    """
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -1,4 +1,9 @@
-"""A carry with parts that start as None, which the first steps fill in."""
+"""Support for a carry with parts that start as None and are filled in by the first steps.
+
+A step may begin with `if previous is None: ...`, but a compiled loop needs a carry of one
+structure. So the loop carries the final structure, with zeros for the missing parts, and a `switch`
+on the step's number calls the user's step with None in the places not yet filled in.
+"""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +21,11 @@ _MOST_FIRST_STEPS = 8
 
 
 def with_first_steps(context: Context, body: Body) -> Body:
-    """`body`, with a branch of its own for each of the structures that the carry goes through."""
+    """Wrap `body` with one branch for each structure that its carry goes through.
+
+    The new carry is a pair of a counter, or None, and the user's carry. If the structure never
+    changes, `body` itself is returned.
+    """
     filled, skips = context.assumptions.filled_carries, context.assumptions.skips_first_steps
     if not filled:
         return body
@@ -41,7 +50,7 @@ def with_first_steps(context: Context, body: Body) -> Body:
 
     @functools.wraps(body.step, updated=())
     def step(carry: tuple, x: PyTree) -> tuple[PyTree, PyTree]:
-        # Only whole steps fill anything in, so with skips they have to be counted.
+        # A step skipped by `continue_if` fills nothing in, so then the carry counts complete steps.
         stage = carry[0] if skips else FRAMES[-1].count
         new, y = switch(stage, [at_stage(like) for like in carries], carry[1], x)
         return (jnp.minimum(stage + 1, len(early)) if skips else None, new), y

@@ -1,4 +1,4 @@
-"""Steps that mean what Python means, but most likely not what their author does."""
+"""Warnings about steps that are valid, but most likely not what their author meant."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,13 +17,15 @@ from scanflow._types import Array
 
 
 class Drawn(NamedTuple):
+    """A latent site of the step. `depth` is the number of exits that come before it."""
+
     name: str
     value: Array
     depth: int
 
 
 def draws_and_skips(frame: Frame) -> tuple[list[Drawn], list[tuple[Array, int]]]:
-    """The step's own latents and the predicates of its skips, with their places among the exits."""
+    """Return the step's own latents, and the predicate and depth of each `continue_if`."""
     skips = [(exit.predicate, exit.depth) for exit in frame.exits if exit.kind == "continue"]
     draws = [
         Drawn(message["name"], message["value"], condition.depth)
@@ -37,6 +39,11 @@ def draws_and_skips(frame: Frame) -> tuple[list[Drawn], list[tuple[Array, int]]]
 def warn_of_dropped_states(
     loop: Loop, args: LoopArgs, draws: Sequence[Drawn], skips: Sequence[tuple[Var, int]]
 ) -> None:
+    """Warn if a latent state is drawn and then discarded by a `continue_if` on the data.
+
+    A skipped step keeps the old carry. Someone who skips a missing observation like this usually
+    expects the state to move on all the same.
+    """
     if not draws:
         return
     traces = [h.trace for h in real_handlers() if isinstance(h, handlers.trace)]

@@ -1,4 +1,15 @@
-"""The loop behind `scan`, `while_loop` and `map`: trace, rewrite, run, publish."""
+"""The pipeline behind `scan`, `while_loop` and `map`.
+
+1. Trace the step into a `Loop` (`trace_loop`), again if an assumption about it proves false, and
+   find its chains (`find_chains`).
+2. Rewrite it: take write-only arrays out of the carry (`defer_writes`), precompute what concrete
+   data decide (`solve_static`), and drop the dead entries of a ragged panel (`compact`).
+3. Run it without the chains' states (`run_around`), and let each chain correct the results
+   (`Chain.finish`). A loop that stacks nothing may run as a while loop (`run_until_exit`).
+4. Publish the stacked sites to the handlers, or to the enclosing primitive (`conclude`).
+
+For T steps, an output or a site of shape S in one step has shape `(T, *S)` in the result.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -48,17 +59,21 @@ class Status(NamedTuple):
 
 
 class Options(NamedTuple):
+    """The arguments of a loop primitive that affect how it is run and reported."""
+
     name: str | None = None
     strategy: Strategy = "auto"
-    wants_active: bool = False  # it is as long as the loop, so it is made only on request
+    wants_active: bool = False  # `Status.active` has a row per step, so it is made on request
 
 
 class Ended(NamedTuple):
+    """The result of a loop. `status.active` is meaningful only with `Options.wants_active`."""
+
     carry: Any
 
     ys: PyTree
     status: Status
-    running: Mask | None  # the elements that never left; None if none could
+    running: Mask | None  # the elements that never exited; None if the loop has no exit
 
 
 def run(context: Context, body: Body, options: Options) -> Ended:
@@ -88,7 +103,7 @@ def run(context: Context, body: Body, options: Options) -> Ended:
 def _evaluate(
     context: Context, traced: Loop, traced_args: LoopArgs, chains: Sequence[Chain], options: Options
 ) -> Outcome[Ended]:
-    """All the arithmetic of a loop. The result holds its carry as a list of leaves."""
+    """Rewrite and run a traced loop. The carry in the result is a flat list of leaves."""
     log = context.log
     shortcuts: dict[str, Shortcut] = {}
     loop, args = defer_writes(traced, traced_args, log)
@@ -114,6 +129,7 @@ def _evaluate(
 
 
 def _until_exit(loop: Loop, args: LoopArgs, options: Options) -> Ended:
+    """Run the loop as a while loop, and rebuild its status from the number of steps."""
     last, steps, code = run_until_exit(loop, args)
     active = steps
     if options.wants_active:
@@ -127,7 +143,7 @@ def _until_exit(loop: Loop, args: LoopArgs, options: Options) -> Ended:
 def _stack(
     context: Context, loop: Loop, args: LoopArgs, evaluated: Evaluated, name: str | None
 ) -> Stacks:
-    """The outputs over all steps, before any chain has been put back."""
+    """Assemble the outputs, sites and final carry, which the chains have yet to correct."""
     first_site = next((x.spec.name for x in loop.outputs.sites if x.spec.is_sample), None)
     axis = Axis(name, context.kind == "map", loop.reverse, first_site)
     ys, active, code, _, _, writes = map_leaves(
@@ -149,8 +165,12 @@ def _stack(
 
 
 def _keeping_provenance(context: Context, ended: Ended, stacks: Stacks) -> Ended:
-    """`TraceEnum_ELBO` groups sites by what they read in a plain run. The last state is one
-    variable for all of a loop's discrete sites, so whoever reads the carry must read them all."""
+    """Make the final carry depend on every discrete site of the loop, without changing its value.
+
+    `TraceEnum_ELBO` groups sites by provenance: the latents that they read in a plain run. The
+    final state is one variable for all of a loop's discrete sites, so a site that reads the carry
+    must be seen to read them all.
+    """
     if not context.mode.callers.tracks_provenance or is_valueless(ended):
         return ended
     values = [x.value.sum() for x in stacks.sites if x is not None and x.spec.choices is not None]

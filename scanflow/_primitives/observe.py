@@ -45,7 +45,7 @@ def observe(
         return value
 
     An event that is partly missing is scored by its marginal, if its coordinates are independent
-    or its law is multivariate normal or Student t.
+    or its distribution is multivariate normal or Student t.
 
     >>> import jax.numpy as jnp, numpyro, numpyro.distributions as dist, scanflow as sf
     >>> with numpyro.handlers.trace() as trace:
@@ -83,6 +83,10 @@ def observe(
 def _observe(
     name: str, fn: Distribution, value: Array, marked: Array | None, impute: bool
 ) -> Array:
+    """Emit the observed site, and with `impute` its latent companion, in the current frame.
+
+    `marked` is the user's `missing` argument.
+    """
     FRAMES[-1].context.note_data([(f"site '{name}'", whole_series(value))])
     event, missing = tuple(range(-fn.event_dim, 0)), _missing(name, fn, value, marked)
     known = _as_known(value if marked is None else marked)
@@ -107,7 +111,7 @@ def _observe(
     shown = where(missing, jnp.nan, value) if is_partial else as_support_type(fn, value)
     with _Noting(name, ~missing.all(event), value) as observed:
         seen = numpyro.sample(name, marginal if is_partial else fn, obs=shown)
-    if observed.notes.present is None:  # a handler has had the site drawn, at its gaps too
+    if observed.notes.present is None:  # a handler replaced the data by a draw, at the gaps too
         return observed.with_old_gaps(seen)
     if not impute:
         return where(missing, value, seen)
@@ -119,6 +123,7 @@ def _observe(
 
 
 def _missing(name: str, fn: Distribution, value: Array, marked: ArrayLike | None) -> Mask:
+    """The mask of missing coordinates, with at least the shape of `value`."""
     if marked is None:
         return jnp.isnan(value) if is_float(value) else jnp.zeros(value.shape, bool)
     missing = as_predicate(marked, f"`missing` at site '{name}'")
@@ -133,7 +138,10 @@ def _missing(name: str, fn: Distribution, value: Array, marked: ArrayLike | None
 
 
 def _as_known(value: object) -> np.ndarray | None:
-    """All that `value` is at any step, if it is concrete or a row of concrete data."""
+    """Return `value` in NumPy, or its whole series if it is a row of one; None if not concrete.
+
+    An array that is spread over several devices also gives None.
+    """
     value = whole_series(value)
     is_spread = (
         isinstance(value, jax.Array)
@@ -144,7 +152,7 @@ def _as_known(value: object) -> np.ndarray | None:
 
 
 class _Noting(Messenger):
-    """Notes on one site which of its entries count, and the data that it was given."""
+    """A handler that records in one site's notes which entries are present, and the raw data."""
 
     def __init__(self, name: str, present: Mask | None = None, data: Array | None = None) -> None:
         super().__init__()
@@ -165,7 +173,10 @@ class _Noting(Messenger):
         return notes_of(self._message)
 
     def with_old_gaps(self, drawn: Array) -> Array:
-        """What the step gets of a draw. `Posterior` may have it see the gaps of the fit again."""
+        """Return `drawn`, with the missing data put back wherever `Posterior` asks to keep a gap.
+
+        In a forecast, the step thus sees the same gaps in the past as it saw in the fit.
+        """
         stays = self.notes.stays_gap
         if stays is None:
             return drawn
@@ -173,5 +184,5 @@ class _Noting(Messenger):
 
 
 def _as_own(value: Any) -> Array:
-    """`value` as a site's own, which a forecast may read though it comes from the padding."""
+    """In a forecast, mark `value` as belonging to the site, so the padding check accepts it."""
     return mark(value, "site") if current_mode().goal.marks_decisions else value

@@ -1,4 +1,4 @@
-"""One result from those of several branches or returns."""
+"""Merging the results of several branches or returns into one."""
 
 from functools import reduce
 from typing import Any, NamedTuple
@@ -15,18 +15,22 @@ from scanflow._types import Array, Mask
 
 
 class Option(NamedTuple):
+    """One branch or return: its name in errors, the mask of where it is taken, and its value."""
+
     label: str
     taken: Any
     value: Flat | None  # None stands for zeros
 
 
 def describe_branching(taken: list[Mask]) -> str:
+    """The line that `explain` shows for a primitive with these branch masks."""
     if any(mask.size > 1 for mask in taken):
         return "element-wise: every branch is evaluated, and each element takes its own"
     return "only the branch taken counts; the others are skipped wherever that saves time"
 
 
 def check_structures(values: dict[str, Flat], primitive: str) -> None:
+    """Raise unless all the results, which are keyed by label, have one pytree structure."""
     (first_label, first), *others = values.items()
     for label, other in others:
         if other.layout.structure != first.layout.structure:
@@ -41,7 +45,10 @@ def check_structures(values: dict[str, Flat], primitive: str) -> None:
 
 
 def merge_outputs(options: list[Option], primitive: str) -> Any:
-    """The value of the option taken, promoted like a carry; the first where none is taken."""
+    """Select the value of the option that is taken, or of the first option where none is.
+
+    The values are first broadcast and cast to a common type, as a carry is.
+    """
     values = {option.label: option.value for option in options if option.value is not None}
     check_structures(values, primitive)
     trees = with_common_capacity([value.tree() for value in values.values()])
@@ -81,6 +88,7 @@ def _common_type(types: dict[str, Any], path: str, primitive: str) -> Aval:
 
 
 def _select(taken: list[Mask], values: list[Array], path: str, primitive: str) -> Array:
+    """Select one leaf by the masks `taken`, which line up with its leading axes."""
     shape = values[0].shape
     aligned: list = [masks.for_leaf(mask, shape) for mask in taken]
     if not shape:  # a scalar is the same for every element

@@ -1,4 +1,8 @@
-"""Finding the least type of carry that a step preserves."""
+"""Promoting a carry to the narrowest shape and dtype that the step preserves.
+
+This is a fixed-point iteration. The step is traced with the types of `init`. If it returns a wider
+type, say `float32[3]` for an `int32` scalar, it is traced again from that, until nothing changes.
+"""
 
 from typing import Any, NamedTuple
 
@@ -29,6 +33,7 @@ def cut_back(tree: object, like: object) -> object:
 
 
 def _fills_in(before: Flat, after: Flat) -> bool:
+    """Whether `after` has the structure of `before` with some of its Nones filled in."""
     try:
         filled = fill_in(before.tree(), after.tree())
     except ValueError:
@@ -37,24 +42,26 @@ def _fills_in(before: Flat, after: Flat) -> bool:
 
 
 def _cast_initial(value: Array, to: Aval) -> Tensor:
-    """A concrete `init` stays concrete, which lets a hidden chain recognise it as a state."""
+    """Cast a leaf of `init`. A concrete one stays concrete, so a chain can see its first state."""
     if is_tracer(value) or is_explicitly_sharded(to) or type_name(value) == type_name(to):
         return cast(value, to)
     return np.broadcast_to(np.asarray(value).astype(to.dtype), to.shape)
 
 
 class Carry(NamedTuple):
-    """The carry that one trace of a step starts from."""
+    """The user's `init`, and the types that the current trace assumes for its leaves."""
 
     init: Flat
     types: list[Any]
 
     def inputs(self, frame: Frame) -> Flat:
+        """Make a graph input for each leaf, starting from `init` cast to the assumed type."""
         with frame.context.outside():
             values = list(map(_cast_initial, self.init.leaves, self.types))
         return self.init._replace(leaves=list(map(frame.new_input, self.types, values)))
 
     def check_structure(self, new: Flat, frame: Frame) -> None:
+        """Raise if the step changes the carry's structure, or retrace if it only fills in Nones."""
         before, after, primitive = self.init.layout, new.layout, frame.context.primitive
         if before.structure != after.structure:
             if frame.context.kind == "loop" and _fills_in(self.init, new):
@@ -72,7 +79,7 @@ class Carry(NamedTuple):
             )
 
     def conform(self, leaves: list[Array], types: list[Any], frame: Frame) -> list[Array]:
-        """A step's new carry as these types. If they cannot hold it, the step is traced anew."""
+        """Cast the new carry to the assumed types, or raise `Retrace` if those must be widened."""
         wider: list = list(map(common_type, self.types, types))
         for path, old, new, both in zip(
             self.init.layout.paths, self.types, types, wider, strict=True
@@ -91,7 +98,7 @@ class Carry(NamedTuple):
         assumptions = frame.context.assumptions
         assumptions.promotions.append(wider)
         assumptions.site_shapes = frame.site_shapes | assumptions.site_shapes
-        # A wider type spreads by at least one leaf a pass, and a leaf can widen in a few ways only.
+        # Each trace widens at least one leaf, and a leaf that settles widens only a few times.
         if len(assumptions.promotions) < 2 * len(leaves) + 4:
             raise Retrace(assumptions)
         raise TypeError(
@@ -101,6 +108,7 @@ class Carry(NamedTuple):
         )
 
     def check_site_shapes(self, frame: Frame) -> None:
+        """Raise if promoting the carry has changed the shape of a site, and so the model."""
         before = frame.context.assumptions.site_shapes
         for name, shape in frame.site_shapes.items():
             if before.get(name, shape) != shape:
@@ -113,6 +121,7 @@ class Carry(NamedTuple):
 
 
 def promotions(init: Flat, types: list[Any]) -> list[str]:
+    """Describe, in words, each leaf whose type in `types` differs from its type in `init`."""
     before, after = map(type_name, init.layout.types), map(type_name, types)
     names = zip(init.layout.paths, before, after, strict=True)
     return [f"{path} from {old} to {new}" for path, old, new in names if old != new]

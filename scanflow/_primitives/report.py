@@ -10,6 +10,8 @@ from scanflow._trace.frame import FRAMES, Context
 
 
 class Report(NamedTuple):
+    """What one call of a primitive did: its sites, its decisions and its carry's promotions."""
+
     title: str
     depth: int  # how many primitives surround it
     length: int | None
@@ -24,6 +26,7 @@ def report(
     sites: Iterable[Site],
     promotions: Iterable[str] = (),
 ) -> None:
+    """Add a `Report` to the current `Run`, if one of scanflow's tools is running the model."""
     if context.mode.run is not None:
         names = ", ".join(map(_label, functions))
         title = f"{context.primitive} of {names}" if names else context.primitive

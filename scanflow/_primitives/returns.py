@@ -1,4 +1,4 @@
-"""A return inside a loop, as the function around the loop sees it."""
+"""Passing a `return_if` inside a loop on to the `early_return` function around the loop."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,10 @@ from scanflow._types import Array
 
 
 def first_return(exit: Exit, evaluated: Evaluated, carry: Sequence[Array]) -> Exit:
-    """A step's return, which each element takes at one step at most, without the time axis."""
+    """Reduce a step's `return_if` over time, to one exit for the whole loop.
+
+    Each element takes the return at one step at most. The result has that step's value and code.
+    """
     taken, code = map_leaves(evaluated.series, (exit.taken, exit.code), Var)
     when = jnp.argmax(taken, 0) if len(taken) else None
 

@@ -70,7 +70,7 @@ def scan(
         xs: A pytree of arrays with time first, or None.
         length: The number of steps, if there is no `xs`.
         reverse: Run from the last step to the first. Results stay in the order of `xs`.
-        history: Ignored: the order of a hidden chain is found from the step.
+        history: Ignored: the Markov order of a hidden state is found from the step.
         until: A function of the new carry that ends the loop with a true or non-zero result.
         name: Record the `Status` as the sites `{name}_active`, `{name}_steps` and `{name}_code`.
         with_status: Return the `Status` too.
@@ -113,8 +113,8 @@ def while_loop(
             carry = body_fun(carry)
 
     `max_steps` is the length of the sites' time axis. If it runs out first, `Status.code` is
-    `TRUNCATED`, with a warning; under `jit`, only if neither `name` nor `with_status`, which are as
-    in `scan`, asks for the status.
+    `TRUNCATED` and a warning is issued. Under `jit` there is no warning if you ask for the status,
+    through `name` or `with_status`. Those two work as in `scan`.
 
     >>> import scanflow as sf
     >>> sf.while_loop(lambda x: x < 100, lambda x: 2 * x, 1, max_steps=20).item()
@@ -145,7 +145,7 @@ def while_loop(
     if is_valueless((status, running)):
         status = status._replace(code=status.steps)
     else:
-        # A condition with sites cannot be asked once more: they have no room for another step.
+        # A condition that samples cannot be evaluated again, as its sites have no row for that.
         truncated = running if condition_draws else running & goes_on(carry)
         status = status._replace(code=where(truncated, TRUNCATED, status.code))
         message = (
@@ -195,6 +195,7 @@ def _as_name(primitive: str, name: object) -> str | None:
 
 
 def _record(status: Status, name: str | None) -> None:
+    """Record the status of a named loop as deterministic sites."""
     if name is not None:
         for field, value in status._asdict().items():
             if not is_valueless(value):
@@ -221,6 +222,7 @@ def _as_length(primitive: str, name: str, value: Any) -> int:
 
 
 def _length(primitive: str, xs: Flat, length: object) -> int:
+    """The number of steps, on which `length` and every leaf of `xs` must agree."""
     sizes = {} if length is None else {"`length`": _as_length(primitive, "length", length)}
     for path, leaf in zip(xs.layout.paths, xs.leaves, strict=True):
         if leaf.ndim == 0:

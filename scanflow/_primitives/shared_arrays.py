@@ -1,4 +1,13 @@
-"""A result that is one outside array on every way needs no selecting, only each way's writes."""
+"""Avoiding a `select` over a whole array when branches change only a few of its rows.
+
+If every branch returns the same outer array with some rows written, those row updates are applied
+to it directly. For example,
+
+    cond(p, lambda: buffer.append(x), lambda: buffer)
+
+writes one row of `buffer.data` under the mask `p`. That costs one row, where a `select` would cost
+the whole capacity. It also lets an enclosing loop see a row write, which it can defer.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,13 +23,16 @@ from scanflow._types import Array
 
 @dataclass
 class _Origin:
-    """The array outside the frame, if any, that a leaf is, apart from some written rows."""
+    """The outer array that a leaf equals apart from row writes, or None if there is none.
+
+    It is not a pytree, so staging leaves the array alone and its identity can be compared.
+    """
 
     array: Array | None
 
 
 class BranchResult(NamedTuple):
-    """The result of one branch or return."""
+    """The result of one branch or return, with the origin and the row writes of each leaf."""
 
     value: Flat
     origins: list[_Origin]
@@ -35,7 +47,11 @@ class BranchResult(NamedTuple):
 
 
 class Shared:
-    """The leaves that have one origin on all ways, which must have one structure."""
+    """The leaves for which every branch returns the same outer array, apart from row writes.
+
+    The branches' results must have one structure. With `has_zeros`, a further branch returns zeros,
+    so no leaf is shared.
+    """
 
     def __init__(self, branches: Sequence[BranchResult], has_zeros: bool = False) -> None:
         columns = () if has_zeros else zip(*(branch.origins for branch in branches), strict=True)
@@ -46,11 +62,16 @@ class Shared:
         }
 
     def to_compute(self, branch: BranchResult) -> BranchResult:
+        """Keep what a branch must evaluate: the writes of shared leaves, and the other leaves."""
         leaves = [None if i in self._arrays else x for i, x in enumerate(branch.value.leaves)]
         writes = [rows if i in self._arrays else None for i, rows in enumerate(branch.writes)]
         return BranchResult(branch.value._replace(leaves=leaves), [], writes)
 
     def values(self, computed: Sequence[BranchResult]) -> list[Flat]:
+        """Apply all branches' writes to the shared arrays, and put those into every result.
+
+        The writes of a branch that is not taken are masked, so they change nothing.
+        """
         arrays = dict(self._arrays)
         for branch in computed:
             for i, rows in enumerate(branch.writes):

@@ -1,4 +1,15 @@
-"""Tracing the user's step into a `Loop`: a graph without exits, whose carry they freeze."""
+"""Tracing the user's step into a `Loop`, whose graph has masks in place of exits.
+
+Tracing runs straight past every exit. Afterwards a step with `break_if(stop)` is completed to
+
+    live = running & ~stop
+    carry = where(live, new_carry, carry)
+    y = where(live, y, 0)
+    running = live
+
+where `running` is an extra leaf of the carry that starts as true. `continue_if` narrows `live` in
+the same manner, but leaves `running` alone.
+"""
 
 import math
 from collections.abc import Callable
@@ -51,9 +62,9 @@ class Body(NamedTuple):
 
 
 def trace_loop(context: Context, body: Body) -> tuple[Loop, LoopArgs, Placeholder | None]:
-    """One trace of the step, which may raise `Retrace`.
+    """Trace the step once. This raises `Retrace` if an assumption about it proves false.
 
-    The last result is a placeholder that the step has used, after which no site may follow.
+    The last result is a placeholder that the step has used, if any. No site may follow such a use.
     """
     init, places, start = enumerated_start(context, body.init)
     carry = Carry(init, [init.layout.types, *context.assumptions.promotions][-1])
@@ -80,7 +91,12 @@ def trace_loop(context: Context, body: Body) -> tuple[Loop, LoopArgs, Placeholde
 def _trace_step(
     frame: Frame, carry: Carry, body: Body
 ) -> tuple[dict[str, Any], list[Leaf], list[tuple[str, Any]], tuple]:
-    """The fields of a `Loop`, the leaves that follow its exits, and the tails that had no key."""
+    """Call the step in `frame`, and apply the masks of its exits to its results.
+
+    Returns:
+        The fields of a `Loop`; the extra leaves that track which elements, and whether any, are
+        still running; the inputs for `_check_undrawn_tails`; and those for `hazards`.
+    """
     old, new, ys = _call_step(frame, carry, body)
     running = _new_running(frame, body.until, new)
     closing = Closing(frame, running)
@@ -103,7 +119,8 @@ def _trace_step(
 
     stops = [(x.taken, x.code * (x.kind == "break")) for x in frame.exits if x.kind != "continue"]
     if body.until is not None:
-        # Elements read each other's frozen values; a scalar needs no freezing to be right.
+        # `until` may read across elements, so it must see the frozen values of those that have
+        # exited. With a scalar mask its result counts only in a live step, where nothing is frozen.
         seen = [leaf.new for leaf in carried] if math.prod(shape_of(end.mask)) > 1 else new.leaves
         code = _as_code(body.until, new._replace(leaves=seen).tree())
         masks.line_up(frame, end.mask, code, None)
@@ -143,7 +160,7 @@ def _trace_step(
 
 
 def _call_step(frame: Frame, carry: Carry, body: Body) -> tuple[Flat, Flat, Flat]:
-    """The carry before and after the user's function, and its output."""
+    """Call the user's step, and return the old carry, the new carry and the output."""
     primitive = frame.context.primitive
     old = carry.inputs(frame)
     row = body.xs._replace(leaves=list(map(frame.step_of, body.xs.leaves)))
@@ -156,7 +173,7 @@ def _call_step(frame: Frame, carry: Carry, body: Body) -> tuple[Flat, Flat, Flat
     new, ys = flatten(result[0], "carry"), flatten(result[1], "output")
     carry.check_structure(new, frame)
     leaves, types = new.leaves, new.layout.types
-    if masks.is_enumerated(frame.condition.mask):  # each value of the variable leaves its own carry
+    if masks.is_enumerated(frame.condition.mask):  # the carry needs the enumerated axis too
         leaves = [
             x if x is was else _spread(frame.condition.mask, x)
             for x, was in zip(leaves, old.leaves, strict=True)
@@ -166,6 +183,7 @@ def _call_step(frame: Frame, carry: Carry, body: Body) -> tuple[Flat, Flat, Flat
 
 
 def _spread(mask: Traced, leaf: Array) -> Array:
+    """Broadcast `leaf` against `mask`, so that it can differ wherever the mask does."""
     shape = jnp.broadcast_shapes(shape_of(masks.for_leaf(mask, leaf.shape)), leaf.shape)
     return jnp.broadcast_to(leaf, shape)
 
@@ -177,7 +195,7 @@ def _as_code(until: Until, carry: PyTree) -> Array:
 
 
 def _new_running(frame: Frame, until: Until | None, carry: Flat) -> Mask | None:
-    """An input for the mask of the elements that have not left; None if none can leave."""
+    """Make the input that marks the elements still running, or return None if none can exit."""
     kinds = [jax.typeof(exit.taken) for exit in frame.exits if exit.kind != "continue"]
     if until is not None:
         frame.closed_by = "`until`"
@@ -197,7 +215,11 @@ def _new_running(frame: Frame, until: Until | None, carry: Flat) -> Mask | None:
 
 
 def _freeze(frame: Frame, end: PathCondition, leaf: Leaf) -> Leaf:
-    """`leaf`, which holds tracers, with an update that keeps the old value where the step ended."""
+    """Change the update of `leaf` to keep the old value wherever the step did not reach its end.
+
+    This also records the leaf's row writes and, in a loop with latent inputs, its `unfrozen`
+    update.
+    """
     path, old, new = leaf[:3]
     origin, writes = peel_writes(frame, new, end)
     leaf = leaf._replace(writes=writes if origin is old else None)
@@ -225,6 +247,7 @@ def _freeze(frame: Frame, end: PathCondition, leaf: Leaf) -> Leaf:
 def _returned_from_carry(
     frame: Frame, closing: Closing, carried: list[Leaf]
 ) -> dict[tuple[int, int], FromCarry]:
+    """Find the values of `return_if` that are a leaf of the carry, apart from row writes."""
     positions = {id(leaf.old): i for i, leaf in enumerate(carried) if leaf.writes}
     found = {}
     for number, exit in enumerate(x for x in frame.exits if x.kind == "return"):
@@ -236,6 +259,11 @@ def _returned_from_carry(
 
 
 def _check_undrawn_tails(loop: Loop, undrawn: list[tuple[str, Var]]) -> None:
+    """Raise if the loop uses a value that had to be drawn, but for which there was no key.
+
+    That happens when a handler gives a site a series shorter than the loop, and there is no `seed`
+    to draw the remaining steps, its *tail*.
+    """
     for name, tail in undrawn:
         sites = [site for site in loop.outputs.sites if site.spec.name != name]
         # In a float output the tail shows as NaN; anywhere else it would pass unnoticed.
