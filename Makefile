@@ -4,7 +4,7 @@ VENV ?= .venv
 WORKERS ?= 2
 
 RUN := $(VENV)/bin/python
-PYTEST := $(RUN) -m pytest --numprocesses $(WORKERS) --dist worksteal
+PYTEST := $(RUN) -m pytest --numprocesses $(WORKERS) --dist worksteal --compile-quickly
 
 .PHONY: demo test test-core test-long bench lint
 .PRECIOUS: $(VENV)/installed-%

@@ -54,13 +54,13 @@ def _check_narrowing(wide: np.ndarray, dtype: np.dtype, what: str) -> None:
         narrow = wide.astype(dtype)
     lost = np.isinf(narrow) & ~np.isinf(wide) if dtype.kind == "f" else narrow != wide
     if lost.any():
-        fault = f"cannot hold its value {wide[lost][0]}"
+        problem = f"cannot hold its value {wide[lost][0]}"
     elif dtype.kind == "f" and any(_blurs_steps(wide, narrow, i) for i in range(wide.ndim)):
-        fault = "loses the differences between its neighbouring values"
+        problem = "loses the differences between its neighbouring values"
     else:
         return
     raise ValueError(
-        f"{what} is {wide.dtype}, and JAX would narrow it to {dtype}, which {fault}. Subtract an "
+        f"{what} is {wide.dtype}, and JAX would narrow it to {dtype}, which {problem}. Subtract an "
         "origin or change the unit first, as for days since the first date; or call "
         f"numpyro.enable_x64(). If the loss does not matter, pass `.astype('{dtype}')`."
     )

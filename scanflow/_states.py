@@ -13,7 +13,7 @@ from scanflow._chains.terms import MEAN, PROBABILITY, VARIANCE
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import QueryKind
 from scanflow._ir.trees import map_leaves
-from scanflow._primitives.decoding import Hidden, Results, ask
+from scanflow._primitives.decoding import Hidden, Results, run_query
 from scanflow._trace.frame import FRAMES, real_handlers
 from scanflow._trace.model_info import Model, ModelInfo
 from scanflow._trace.proxies import planned_shape
@@ -68,20 +68,20 @@ def filter(
     return _marginals(given_one_draw(model, params, args, kwargs), "filter")
 
 
-def _ask(model: Model, kind: QueryKind, key: Key | None = None) -> tuple[Hidden, Results]:
+def _query(model: Model, kind: QueryKind, key: Key | None = None) -> tuple[Hidden, Results]:
     hidden = Hidden.of(ModelInfo(model))
-    results, flags = ask(model, hidden, kind, key)
+    results, flags = run_query(model, hidden, kind, key)
     flags.warn()
     return hidden, results
 
 
 def _paths(model: Model, kind: QueryKind, key: Key | None) -> dict[str, Array]:
-    hidden, results = _ask(model, kind, key)
+    hidden, results = _query(model, kind, key)
     return hidden.paths(results)
 
 
 def _marginals(model: Model, kind: QueryKind) -> dict[str, Array | Moments]:
-    hidden, results = _ask(model, kind)
+    hidden, results = _query(model, kind)
     marginals: dict[str, Array | Moments] = {}
     for name, own in results.items():
         if name in hidden.choices:

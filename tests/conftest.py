@@ -1,7 +1,6 @@
 import gc
 import json
 import os
-import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -13,11 +12,22 @@ from numpyro import primitives
 from scanflow._compat.jax_internals import QUICK_TO_COMPILE
 from scanflow._tuning import tuned
 
-# Most tests compile a program once and run it once, so compile time is what matters.
-jax.config.update("jax_disable_most_optimizations", True)
-if "xla_cpu_use_fusion_emitters" in QUICK_TO_COMPILE:
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 gc.set_threshold(100_000)  # tracing makes millions of small objects
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compile-quickly",
+        action="store_true",
+        help="turn XLA's optimisations off, which halves the time of most tests",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("compile_quickly"):
+        jax.config.update("jax_disable_most_optimizations", True)
+        if "xla_cpu_use_fusion_emitters" in QUICK_TO_COMPILE:
+            os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -69,7 +79,7 @@ def accelerator():
         yield
 
 
-PACKED = {"worth_compacting": 0, "compaction_cost": 0, "compact_recurrence_cost": 0}
+COMPACTED = {"worth_compacting": 0, "compaction_cost": 0, "compact_recurrence_cost": 0}
 TUNINGS = {
     "as released": {},
     "every fast path": {
@@ -82,7 +92,7 @@ TUNINGS = {
         "heavy_recurrence": 0,
         "most_states_without_matmul": 0,
     },
-    "packed": PACKED,
+    "compacted": COMPACTED,
     "by depth": {"favour_depth": True, "first_block": 1, "most_harmless_nodes": 0},
     "every limit passed": {
         "largest_constant": 0,
@@ -96,9 +106,12 @@ TUNINGS = {
 
 @pytest.fixture
 def some_tuning(request):
-    """Thresholds that send short loops down every path. A test's name decides which it gets."""
-    chosen = list(TUNINGS.values())[zlib.crc32(request.node.name.encode()) % len(TUNINGS)]
-    with tuned(**chosen):
+    """Thresholds that send short loops down every path. A module's cases take them in turn."""
+    tests = [name for name in vars(request.module) if name.startswith("test_")]
+    turn = tests.index(request.node.originalname) + max(request.node.callspec.indices.values())
+    name = list(TUNINGS)[turn % len(TUNINGS)]
+    print(f"tuning: {name}")  # shown if the test fails
+    with tuned(**TUNINGS[name]):
         yield
 
 
@@ -111,7 +124,7 @@ def each_tuning(request):
 @pytest.fixture
 def packing():
     """Every panel that can run as one long loop does."""
-    with tuned(favour_depth=False, **PACKED):
+    with tuned(favour_depth=False, **COMPACTED):
         yield
 
 
@@ -122,11 +135,11 @@ def processor():
 
 
 @pytest.fixture
-def optimised():
-    """Full XLA optimisation, for tests that run long chains or read compiled programs."""
+def optimised(request):
+    """Full XLA optimisation in any run, for tests that sample or read compiled programs."""
     jax.config.update("jax_disable_most_optimizations", False)
     yield
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", request.config.getoption("compile_quickly"))
 
 
 @pytest.fixture

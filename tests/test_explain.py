@@ -1,6 +1,10 @@
+from functools import partial
+
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
-from numpyro import sample
+import pytest
+from numpyro import handlers, sample
 
 import scanflow as sf
 
@@ -49,3 +53,93 @@ def test_says_all_at_once_when_no_leaf_recurs():
 def test_html_escapes_site_names():
     html = sf.explain(smoothing, Y, name="<b>y</b>")._repr_html_()
     assert "&lt;b&gt;y&lt;/b&gt;" in html and "<b>" not in html
+
+
+LENGTHS = 1 + np.arange(128) % 5
+
+
+def panel(lengths=LENGTHS, steps=64, update=lambda x: x, drift=0, through="plate"):
+    weight = sample("weight", dist.Normal())
+
+    def series(length):
+        def step(state, t):
+            sf.break_if(t >= (length + drift * weight if drift else length))
+            sample("y", dist.Normal(weight * state), obs=1.0)
+            return update(weight * state), None
+
+        sf.scan(step, jnp.ones(np.shape(length)), np.arange(steps))
+
+    return sf.map(series, lengths) if through == "map" else series(lengths)
+
+
+def scanning(step, init=0.0, xs=Y[:3], **options):
+    return lambda: sf.scan(partial(step, sample("a", dist.Normal())), init, xs, **options)
+
+
+def hidden(a, state, y):
+    state = sample("state", dist.Bernoulli(0.2 + 0.5 * state))
+    sf.break_if(state > y)
+    return state, None
+
+
+def until_high(a, state, y):
+    sf.break_if(state > a)
+    return jnp.tanh(state + 1), state
+
+
+def wide_level(a, state, y):
+    state = sample("x", dist.Normal(state[::-1]).to_event(1))
+    return state, sample("y", dist.Normal(state.sum()), obs=y)
+
+
+COMPACT = "cannot evaluate only the live entries: "
+DECLINES = [
+    (partial(panel, steps=8), COMPACT + "the panel has fewer than 4096 entries"),
+    (partial(panel, steps=8, through="map"), COMPACT + "the panel has fewer than 4096 entries"),
+    (partial(panel, LENGTHS + 45), COMPACT + "75% of the entries are live"),
+    (partial(panel, LENGTHS + 45, through="map"), COMPACT + "75% of the entries are live"),
+    (partial(panel, update=lambda x: x - x.mean()), COMPACT + "the members may read each other"),
+    (handlers.scale(panel, 2.0), COMPACT + "'y' is scaled"),
+    (
+        partial(panel, drift=1),
+        COMPACT + "the exits depend on a latent",
+    ),
+    (lambda: sf.cond(jnp.array(True), panel, lambda: None), COMPACT + "it is inside another"),
+    (scanning(until_high), "cannot find the exits while tracing: they depend on a latent"),
+    (scanning(until_high), "cannot skip the steps after the exit: the loop has no more than"),
+    (
+        scanning(until_high, xs=None, length=999),
+        "independent of the bound: every step has a site or an output",
+    ),
+    (
+        scanning(lambda a, x, y: (jnp.tanh(a * x), x)),
+        "cannot solve carry in closed form: it passes through `tanh`",
+    ),
+    (
+        scanning(lambda a, x, y: ((a * x[1], x[0]), x), (0.0, 1.0)),
+        "it and another leaf read each other",
+    ),
+    (
+        scanning(
+            lambda a, kept, y: (kept.append(a + kept.data.sum()), None), sf.Buffer.empty(3, 0.0)
+        ),
+        "cannot write the rows of carry.data after the loop: the step reads it",
+    ),
+    (scanning(hidden), "out of the sum over states: the hidden states decide an exit"),
+]
+
+
+@pytest.mark.parametrize(("model", "sentence"), DECLINES, ids=[x[1] for x in DECLINES])
+def test_an_optimisation_that_declines_says_why(model, sentence, processor):
+    assert sentence in str(sf.explain(model))
+
+
+def test_says_why_a_kalman_filter_is_not_unrolled(processor):
+    fast = sf.accelerate(scanning(wide_level, np.zeros(3)))
+    assert "cannot unroll the matrices of 'x': they have more than" in str(sf.explain(fast))
+
+
+@pytest.mark.parametrize("through", ["plate", "map"])
+def test_says_that_a_panel_is_compacted(through, processor):
+    text = str(sf.explain(panel, through=through))
+    assert "only the 381 live entries of 8192 are evaluated" in text and COMPACT not in text

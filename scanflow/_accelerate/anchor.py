@@ -170,7 +170,7 @@ def _mode(evaluate: Callable[..., _Point], flat: np.ndarray, point: _Point) -> _
     return point
 
 
-def reason_to_leave(progress: Progress) -> str | None:
+def reason_not_to_whiten(progress: Progress) -> str | None:
     """Say why the chain should mix well without whitening, or return None if it may not.
 
     A centred chain mixes well if the data are strong, and a non-centred one if they are weak. Their

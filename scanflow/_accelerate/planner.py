@@ -241,7 +241,7 @@ class _Planner:
             reason: str | None = anchor.NOT_FOUND
             if found is not None:
                 is_demanded = any(self._requests[name] for name in members)
-                reason = None if is_demanded else anchor.reason_to_leave(found[first])
+                reason = None if is_demanded else anchor.reason_not_to_whiten(found[first])
             if found is not None and reason is None:
                 anchors[first] = found[first].path
             for name in members if reason else ():

@@ -111,7 +111,7 @@ class IntegratedChain(PlannedChain):
         results: _Results = {}
         if filter and query:  # which asks for no density
             terms = [jnp.zeros_like(site.log_prob) for site in dependents]
-            results = self._answer(query, filter, dependents)
+            results = self._query_results(query, filter, dependents)
         elif filter and wants_terms and dependents:
             terms = self._per_entry(queries.given_the_past(filter, self._calls()))
         else:
@@ -129,7 +129,7 @@ class IntegratedChain(PlannedChain):
         leaves = [] if last is None else parted(self.members.leaves, last)
         return self.without_values(context, stacks._replace(sites=sites), leaves)
 
-    def _answer(self, query: Query, filter: Filter, dependents: Sequence[Site]) -> _Results:
+    def _query_results(self, query: Query, filter: Filter, dependents: Sequence[Site]) -> _Results:
         if query.kind in ("smooth", "filter"):
             tables = queries.moments(filter, is_smoothed=query.kind == "smooth")
             mean, variance = (self._as_sites(self.members.latents, x) for x in tables)

@@ -114,12 +114,12 @@ def _as_register(loop: Loop, leaf: Leaf, path: list[Node]) -> ClosedForm | None:
     if source is None:
         return None
     # For each element, the elements that held its value 0, 1, ... steps earlier.
-    chains = [np.arange(source.size)]
-    while (chains[-1] >= 0).any():
-        if len(chains) > tuning().longest_register:
+    histories = [np.arange(source.size)]
+    while (histories[-1] >= 0).any():
+        if len(histories) > tuning().longest_register:
             raise Refusal(f"it keeps a value for more than {tuning().longest_register} steps")
-        chains.append(np.where(chains[-1] >= 0, source[chains[-1]], -1))
-    return partial(_solve_register, np.stack(chains[:-1]))
+        histories.append(np.where(histories[-1] >= 0, source[histories[-1]], -1))
+    return partial(_solve_register, np.stack(histories[:-1]))
 
 
 def _copied_from(loop: Loop, leaf: Leaf, path: list[Node]) -> Any:
@@ -142,23 +142,23 @@ def _copied_from(loop: Loop, leaf: Leaf, path: list[Node]) -> Any:
 
 
 def _solve_register(
-    chains: np.ndarray, steps: AllSteps, leaf: Leaf, init: Array
+    histories: np.ndarray, steps: AllSteps, leaf: Leaf, init: Array
 ) -> tuple[Array, Array]:
     """Build each element's series from the fresh values that reach it some steps later.
 
-    `chains[k, i]` is the flat index at which the value of element i stood k steps earlier, or -1 if
-    it had not entered the register yet. Elements with the same delay are gathered together.
+    `histories[k, i]` is the flat index at which the value of element i stood k steps earlier, or -1
+    if it had not entered the register yet. Elements with the same delay are gathered together.
     """
     fresh = steps.as_function_of(leaf, lambda update: update(zeros_of(init)))
     length = len(fresh)
     fresh = fresh.reshape(length, -1)
-    ages = (chains >= 0).sum(0)
+    ages = (histories >= 0).sum(0)
     order = np.argsort(ages, kind="stable")
     columns = []
     for age in np.unique(ages):
-        chain = chains[:age, ages == age]
-        history = jnp.concatenate([init.ravel()[chain], take(fresh, chain[-1], axis=1)])
-        columns.append(history[: length + 1])
+        history = histories[:age, ages == age]
+        column = jnp.concatenate([init.ravel()[history], take(fresh, history[-1], axis=1)])
+        columns.append(column[: length + 1])
     states = take(jnp.concatenate(columns, 1), np.argsort(order), axis=1)
     states = states.reshape(length + 1, *init.shape)
     return states[:-1], states[-1]

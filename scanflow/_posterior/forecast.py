@@ -30,7 +30,7 @@ from scanflow._compat.numpyro_internals import Message
 from scanflow._ir.trees import extend_to
 from scanflow._posterior import padding, per_draw
 from scanflow._posterior.keeping import GIVEN, IS_GIVEN, Keep, Kept, padded
-from scanflow._posterior.padding import Reading
+from scanflow._posterior.padding import TracedRun
 from scanflow._posterior.per_draw import Draw, DrawResult, Entries, Fit, Trace
 from scanflow._primitives.observe import IMPUTED
 from scanflow._sites.distribution import entries_of
@@ -60,7 +60,7 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult
     fitted, flags = fit.trace(fit_key, draw)
     past = _past_of(fitted)
 
-    def new_run(arguments: Arguments) -> Reading[tuple[DrawResult, Flags]]:
+    def new_run(arguments: Arguments) -> TracedRun[tuple[DrawResult, Flags]]:
         keep = Keep({name: x.kept for name, x in past.items()}, is_forecast=True)
         trace, flags = per_draw.rerun(
             partial(fit.model, *arguments[0], **arguments[1]), keep, key, draw
@@ -70,7 +70,9 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult
     def old_run() -> object:
         return per_draw.densities(fit.as_written(fit_key, per_draw.values_of(fitted) | draw)[0])
 
-    ((sites, causes), effects), reading_padding = padding.run(new_run, arguments, old_run, fit[1:3])
+    ((sites, causes), effects), reading_padding = padding.run(
+        new_run, arguments, old_run, (fit.args, fit.kwargs)
+    )
     flags.update(causes)
     for name, entries in reading_padding.items():
         flags.add(
@@ -88,7 +90,7 @@ def _past_of(fitted: Trace) -> dict[str, _Past]:
     past = {}
     for name, site in fitted.items():
         if site["type"] == "sample" and not is_factor(site):
-            kept, reached = per_draw.coordinates(site), live(site)
+            kept, reached = per_draw.as_kept(site), live(site)
             density = jnp.where(reached, site["fn"].log_prob(site["value"]), 0)
             is_scored = reached if kept.where is None else _any_coordinate(kept.where, reached)
             past[name] = _Past(site, kept, density, is_scored)
@@ -118,7 +120,7 @@ def _any_coordinate(coordinates: Tensor, like: Mask) -> Mask:
 
 def _outcome(
     trace: Trace, flags: Flags, keep: Keep, past: Mapping[str, _Past]
-) -> Reading[tuple[DrawResult, Flags]]:
+) -> TracedRun[tuple[DrawResult, Flags]]:
     """Collect the new run's sites, flags, and inputs for the padding check.
 
     The flags come in two groups, so that the user sees the root cause first. `causes` are about
@@ -158,7 +160,7 @@ def _outcome(
             else old.is_scored,
         )
     effects.update(flags)
-    return Reading((DrawResult(sites, causes), effects), densities_and_drawn, stale, keep.series)
+    return TracedRun((DrawResult(sites, causes), effects), densities_and_drawn, stale, keep.series)
 
 
 def _old_masks(past: _Past | None, like: Array) -> list[Mask]:
@@ -178,7 +180,7 @@ def _check_data(flags: Flags, site: Message, is_scored: Mask, past: _Past | None
     data, is_given = (results[key].reshape(is_scored.shape) for key in (GIVEN, IS_GIVEN))
     is_given, is_old, had_data = is_given > 0, jnp.zeros_like(is_scored), jnp.zeros_like(is_scored)
     if past is not None and past.site["is_observed"]:
-        old = per_draw.coordinates(past.site)
+        old = per_draw.as_kept(past.site)
         had_data, was_gap, _ = _old_masks(past._replace(kept=old), data)
         # A dead or masked entry may still hold its old value, which the fit ignored too.
         is_within = padded(jnp.ones(old.value.shape, bool), data.shape)

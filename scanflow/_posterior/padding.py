@@ -40,7 +40,7 @@ T = TypeVar("T")
 _CLEAN = ("exit", "site")
 
 
-class Reading(NamedTuple, Generic[T]):
+class TracedRun(NamedTuple, Generic[T]):
     """A run's result, with the values that the padding check needs."""
 
     result: T
@@ -52,7 +52,7 @@ class Reading(NamedTuple, Generic[T]):
 
 
 def run(
-    new_run: Callable[[Arguments], Reading[T]],
+    new_run: Callable[[Arguments], TracedRun[T]],
     arguments: Arguments,
     old_run: Callable[[], object],
     old_arguments: Arguments,
@@ -61,7 +61,7 @@ def run(
     with with_data_as_given():
         jaxpr, template = trace_arrays(lambda: new_run(arguments))
     graph, constants = Graph(jaxpr), jax_internals.open_jaxpr(jaxpr)[1]
-    found: Reading = template.fill(graph.outputs)
+    found: TracedRun = template.fill(graph.outputs)
     values = template.fill(jax_internals.as_function(jaxpr)(*constants))
 
     arrays = _concrete_arrays(graph)
@@ -191,7 +191,7 @@ def _numbers(leaf: object) -> np.ndarray | None:
 
 
 def _series_under(
-    new_run: Callable[[Arguments], Reading], probe: Arguments, series: Mapping[str, list[Var]]
+    new_run: Callable[[Arguments], TracedRun], probe: Arguments, series: Mapping[str, list[Var]]
 ) -> dict[Var, np.ndarray]:
     """Trace the new run on the arguments `probe`, and return the value of each concrete series."""
     found: dict[str, list] = {}

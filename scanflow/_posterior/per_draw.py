@@ -14,7 +14,7 @@ from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import Goal, QueryKind
 from scanflow._ir.trees import extend_to, is_float
 from scanflow._posterior.keeping import Keep, Kept
-from scanflow._primitives.decoding import DATA, Hidden, ask
+from scanflow._primitives.decoding import DATA, Hidden, run_query
 from scanflow._sites.distribution import entries_of
 from scanflow._sites.layers import reads_nan, require_sampler
 from scanflow._sites.masked import masked_entries
@@ -70,7 +70,9 @@ class Fit(NamedTuple):
         """Draw the hidden sites from their posterior, and trace the model as written with them."""
         states_key, key = jax.random.split(key)
         if self.hidden.choices or self.hidden.info.has_marginalised_sites:
-            results, _ = ask(self.given(draw, key), self.hidden, "draw", states_key, MARGINALISED)
+            results, _ = run_query(
+                self.given(draw, key), self.hidden, "draw", states_key, MARGINALISED
+            )
             draw = draw | self.hidden.paths(results)
         trace, flags = self.as_written(key, draw)
         for name, density in densities(trace).items():
@@ -141,15 +143,15 @@ def entries(site: Message) -> Entries:
     )
 
 
-def coordinates(site: Message) -> Kept:
+def as_kept(site: Message) -> Kept:
     """A sample site's value, and which of its coordinates were scored, gaps or masked."""
-    value, masked, details = _value(site), _masked(site), record_of(site)
-    if details.live is None and masked is None and not (site["is_observed"] and is_float(value)):
+    value, masked, record = _value(site), _masked(site), record_of(site)
+    if record.live is None and masked is None and not (site["is_observed"] and is_float(value)):
         return Kept(value, None)
     reached = jnp.broadcast_to(extend_to(live(site), value.ndim), value.shape)
     where, gaps = reached & ~jnp.isnan(value), None
-    if details.gaps is not None:
-        gaps = extend_to(details.gaps, value.ndim) | (reached & ~where)
+    if record.gaps is not None:
+        gaps = extend_to(record.gaps, value.ndim) | (reached & ~where)
     if masked is None:
         return Kept(value, where, gaps)
     return Kept(value, where & ~masked, gaps, reached & masked)
@@ -189,7 +191,7 @@ def replicate(fit: Fit, key: Key, draw: Draw) -> DrawResult:
     """Draw every observed site afresh, keeping the latents that were live in the fit."""
     fit_key, key = jax.random.split(key)
     fitted, flags = fit.trace(fit_key, draw)
-    kept = {name: coordinates(fitted[name]) for name in values_of(fitted)}
+    kept = {name: as_kept(fitted[name]) for name in values_of(fitted)}
     model = partial(fit.model, *fit.args, **fit.kwargs)
     trace, later = rerun(model, Keep(kept, is_forecast=False), key, draw)
     sites = {}
@@ -199,7 +201,7 @@ def replicate(fit: Fit, key: Key, draw: Draw) -> DrawResult:
             is_scored, old = extend_to(is_scored, value.ndim), kept.get(name)
             if site["is_observed"]:
                 # The gaps are drawn and fed forward, but have no data to be compared with.
-                gaps = coordinates(fitted[name]).gaps
+                gaps = as_kept(fitted[name]).gaps
                 is_scored &= True if gaps is None else ~gaps
                 sites[name] = Entries(value, is_scored)
             elif old is not None:
@@ -237,7 +239,7 @@ def pointwise(fit: Fit, query: QueryKind, key: Key, draw: Draw) -> DrawResult:
             require_sampler(site["name"], site["fn"])
 
     model = handlers.substitute(fit.given(draw, key), substitute_fn=check)
-    found, flags = ask(model, fit.hidden, query, key, MARGINALISED)
+    found, flags = run_query(model, fit.hidden, query, key, MARGINALISED)
     scored = fit.hidden.info.of_kind(*["observed"] if is_draw else ["observed", "factor"])
     for name, results in found.items():
         if name not in scored:

@@ -110,7 +110,7 @@ class Buffer:
     @property
     def overflowed(self) -> jax.Array:
         """Whether an append has ever found the buffer full."""
-        _question_of_this_run().set()
+        _was_overflow_read().set()
         return self._has_overflowed
 
     @property
@@ -132,7 +132,7 @@ class Buffer:
                 f"an sf.Buffer overflowed its capacity of {self.capacity}, and dropped items. Give "
                 "it a larger one, or have the model read `overflowed`."
             )
-            flag = Flag(message, is_heeded=_question_of_this_run().is_set)
+            flag = Flag(message, is_heeded=_was_overflow_read().is_set)
             emit(flag, when & (self._appended >= self.capacity))
         grown = replace(self, data=slots._replace(leaves=data).tree())
         return grown._with(appended=self._appended + when.astype("int32"))
@@ -189,7 +189,7 @@ class Buffer:
         return [jnp.broadcast_to(row.astype(slot.dtype), slot.shape[1:]) for row, slot in pairs]
 
 
-def _question_of_this_run() -> Event:
+def _was_overflow_read() -> Event:
     """The event that is set once the model reads `overflowed` in the current run.
 
     A model that reads it is taken to handle overflow itself, so its overflow flags are not raised.

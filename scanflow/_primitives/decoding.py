@@ -70,7 +70,7 @@ class Hidden(NamedTuple):
         return paths
 
 
-def ask(
+def run_query(
     model: Model,
     hidden: Hidden,
     kind: QueryKind,
@@ -92,7 +92,7 @@ def ask(
                 results[name] = {k: x[0] if weights else x for k, x in own.items()}
         return log_joint(trace), (results, Flags.of(stated))
 
-    def answer() -> tuple[Results, Flags]:
+    def differentiated() -> tuple[Results, Flags]:
         weights = {
             name: jnp.zeros((1, *hidden.info.sites[name].batch_shape, len(values)))
             for name, values in hidden.choices.items()
@@ -104,7 +104,7 @@ def ask(
             gradient = {n: jnp.where(jnp.isfinite(total), x, jnp.nan) for n, x in gradient.items()}
         return results | {name: {PROBABILITY: x[0]} for name, x in gradient.items()}, flags
 
-    return compiled(answer)
+    return compiled(differentiated)
 
 
 def _results_of(site: Message, query: Query) -> Mapping[str, Array]:
@@ -159,7 +159,7 @@ def _decode(request: DecodingRequest) -> dict[str, Array]:
     if not any(x.axes and x.infer.get("enumerate") == "parallel" for x in info.latents.values()):
         return {}
     hidden, kind = Hidden.of(info), "mode" if request.wants_mode else "draw"
-    return hidden.paths(ask(request.model, hidden, kind, request.key)[0])  # type: ignore[arg-type]
+    return hidden.paths(run_query(request.model, hidden, kind, request.key)[0])  # type: ignore[arg-type]
 
 
 def _pin(trace: Mapping[str, Message], paths: Mapping[str, Array]) -> None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from scanflow._ir.flat import flatten
 from scanflow._primitives.cond import switch
-from scanflow._primitives.promotion import Carry, cut_back, fill_in
+from scanflow._primitives.promotion import Carry, fill_in, with_nones_of
 from scanflow._primitives.step import Body
 from scanflow._trace.frame import FRAMES, Context
 from scanflow._types import PyTree
@@ -39,7 +39,7 @@ def with_first_steps(context: Context, body: Body) -> Body:
     def at_stage(like: PyTree) -> Callable:
         @functools.wraps(body.step, updated=())
         def branch(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-            new, y = body.step(cut_back(carry, like), x)
+            new, y = body.step(with_nones_of(carry, like), x)
             if like is last:
                 Carry(flatten(carry, "carry"), []).check_structure(
                     flatten(new, "carry"), FRAMES[-2]

@@ -106,7 +106,7 @@ def _observe(
                 "marginals. Mark the whole event as missing, or observe its parts one by one."
             )
 
-    missing = _as_own(missing)
+    missing = _not_padding(missing)
     marginal = Marginal(fn, missing)
     shown = where(missing, jnp.nan, value) if is_partial else as_support_type(fn, value)
     with _Noting(name, ~missing.all(event), value) as observed:
@@ -180,9 +180,9 @@ class _Noting(Messenger):
         stays = self.notes.stays_gap
         if stays is None:
             return drawn
-        return where(stays, _as_own(jnp.nan if self._data is None else self._data), drawn)
+        return where(stays, _not_padding(jnp.nan if self._data is None else self._data), drawn)
 
 
-def _as_own(value: Any) -> Array:
+def _not_padding(value: Any) -> Array:
     """In a forecast, mark `value` as belonging to the site, so the padding check accepts it."""
     return mark(value, "site") if current_mode().goal.marks_decisions else value

@@ -27,7 +27,7 @@ def fill_in(tree: object, other: object) -> object:
     return jax.tree.map(lambda x, y: y if x is None else x, tree, other, is_leaf=_is_none)
 
 
-def cut_back(tree: object, like: object) -> object:
+def with_nones_of(tree: object, like: object) -> object:
     """`tree`, with None in the places where `like` has it."""
     return jax.tree.map(lambda x, y: None if x is None else y, like, tree, is_leaf=_is_none)
 

@@ -268,11 +268,11 @@ def _check_undrawn_tails(loop: Loop, undrawn: list[tuple[str, Var]]) -> None:
         sites = [site for site in loop.outputs.sites if site.spec.name != name]
         # In a float output the tail shows as NaN; anywhere else it would pass unnoticed.
         visible = [] if is_float(tail) else [loop.outputs.ys, [site.value for site in sites]]
-        readers = (
+        dependents = (
             [leaf.new for leaf in loop.carry],
             loop.outputs.code,
             [site.log_prob for site in sites],
             visible,
         )
-        if tail in ancestry(leaves_of(readers, Var))[1]:
+        if tail in ancestry(leaves_of(dependents, Var))[1]:
             raise tail_needs_key(name)

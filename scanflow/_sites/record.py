@@ -367,7 +367,7 @@ def stack_site(
     once.
     """
 
-    def compact(var: Var) -> Array:
+    def once_if_fixed(var: Var) -> Array:
         value = fixed(var)
         return series(var) if value is None else value
 
@@ -375,8 +375,12 @@ def stack_site(
     if site.spec.is_sample:
         template, leaves = Template.split(site.fn, Var)
         axes = tuple(0 if fixed(var) is None else None for var in leaves)
-        stacked = stacked._replace(fn=Stacked(template, list(map(compact, leaves)), axes, length))
-    message, support, scale = map_leaves(compact, (site.message, site.support, site.scale), Var)
+        stacked = stacked._replace(
+            fn=Stacked(template, list(map(once_if_fixed, leaves)), axes, length)
+        )
+    message, support, scale = map_leaves(
+        once_if_fixed, (site.message, site.support, site.scale), Var
+    )
     stacked = stacked._replace(message=message, support=support, scale=scale)
     return stacked.with_spec(time_rank=site.spec.time_rank + 1, axes=(axis, *site.spec.axes))
 

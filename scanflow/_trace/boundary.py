@@ -17,7 +17,7 @@ from scanflow._compat.numpyro_internals import Message, apply_stack, is_plate
 from scanflow._ir.trees import leaves_of
 from scanflow._sites.layers import unwrapped
 from scanflow._trace.frame import FRAMES, Context, Frame, real_handler
-from scanflow._trace.proxies import observed, planned_shape
+from scanflow._trace.proxies import planned_shape, recorded
 
 
 class Boundary(Messenger):
@@ -61,8 +61,8 @@ class Boundary(Messenger):
         request = {key: value for key, value in msg.items() if key != "stop"}
         request["kwargs"] = dict(msg["kwargs"])
         if "cond_indep_stack" in msg:
-            is_plate = msg["type"] == "plate"
-            request["cond_indep_stack"] = [] if is_plate else list(msg["cond_indep_stack"])
+            plates = [] if msg["type"] == "plate" else list(msg["cond_indep_stack"])
+            request["cond_indep_stack"] = plates
         if leaves_of(msg.get("scale")):  # it may vary by step, and nothing reads it here
             request["scale"] = None
             request.pop("plate_to_scale", None)
@@ -98,7 +98,7 @@ class Boundary(Messenger):
                 frame.site_shapes[msg["name"]] = shape
             # Even if no trace waits for the site, an ambiguous one must be refused.
             if jax_internals.current_trace() is self.frame.trace:
-                observed(self.frame, msg)
+                recorded(self.frame, msg)
             elif self.frame.closed_by is not None:
                 self.frame.require_current(f"site '{msg['name']}'", "")
 

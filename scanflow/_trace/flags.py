@@ -71,7 +71,7 @@ class Flags(OrderedDict[tuple[str, Shape], Array]):
         if entries.size:
             first = jnp.where(entries.any(), jnp.argmax(entries.ravel()), -1)
             key = message, entries.shape
-            self[key] = jnp.maximum(first, self[key]) if key in self else first
+            self[key] = jnp.where(self[key] >= 0, self[key], first) if key in self else first
 
     def raise_first(self) -> None:
         """Raise an error for the first flag set. Values must be concrete, and may be batched."""

@@ -55,7 +55,7 @@ class Exit(NamedTuple):
     predicate: Mask | None = None
 
 
-class Observed(NamedTuple):
+class Recorded(NamedTuple):
     """A site that a frame has recorded, whether latent, observed or deterministic.
 
     Attributes:
@@ -182,7 +182,7 @@ class Frame:
     exits: list[Exit] = field(default_factory=list)
     masks: list[Any] = field(default_factory=list)
     unskipped: Any = None
-    sites: list[Observed] = field(default_factory=list)
+    sites: list[Recorded] = field(default_factory=list)
     site_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     lined_up: list[LinedUp] = field(default_factory=list)
     keys_drawn: int = 0
@@ -223,8 +223,8 @@ class Frame:
         """Return the integer latent input of a discrete site that takes the values `choices`."""
         return self.latent_input(name, jax.ShapeDtypeStruct(shape, jnp.result_type(int)), choices)
 
-    def record(self, source: Message | Site, observers: list[Handler]) -> Observed:
-        site = Observed(source, observers, self.condition)
+    def record(self, source: Message | Site, observers: list[Handler]) -> Recorded:
+        site = Recorded(source, observers, self.condition)
         message = source.message if isinstance(source, Site) else source
         if self.used_placeholder is None:
             self.sites.append(site)

@@ -31,7 +31,7 @@ from scanflow._trace.assumptions import Retrace
 from scanflow._trace.frame import (
     Frame,
     HandlerProxy,
-    Observed,
+    Recorded,
     StepHandler,
     current_mode,
     real_handler,
@@ -88,10 +88,10 @@ class Collector(HandlerProxy):
                 f"{self.frame.context.primitive}, where handlers would not reach it correctly. "
                 "Use scanflow's scan and cond at every level."
             )
-        observed(self.frame, msg).observers.append(self.handler)
+        recorded(self.frame, msg).observers.append(self.handler)
 
 
-def observed(frame: Frame, msg: Message) -> Observed:
+def recorded(frame: Frame, msg: Message) -> Recorded:
     """Return the frame's record of a finished message, creating it for the first handler to ask."""
     last = frame.sites[-1].source if frame.sites else None
     if isinstance(last, dict) and last.get("_original") is msg:
@@ -144,7 +144,7 @@ class _StepProxy(HandlerProxy):
             if self._sums_out(msg) or self._constrains(msg):
                 return
             if reparameteriser is not None:
-                self._give_way(msg)
+                self._note_supplied(msg)
             handler = self._at_this_step(msg)
         before = {**msg}
         handler.process_message(msg)
@@ -154,7 +154,7 @@ class _StepProxy(HandlerProxy):
         if isinstance(handler, handlers.reparam):
             return
         if msg["value"] is not before["value"]:
-            self._give_way(msg)
+            self._note_supplied(msg)
         if before.get("is_observed") and not msg.get("is_observed"):
             msg.pop(NOTES, None)  # unconditioned, so any short series is forgotten too
         elif msg["value"] is not before["value"] and msg["value"] is not None:
@@ -165,7 +165,7 @@ class _StepProxy(HandlerProxy):
         self.real.postprocess_message(msg)
         self._check_stateless(msg)
 
-    def _give_way(self, msg: Message) -> None:
+    def _note_supplied(self, msg: Message) -> None:
         """Note that the handler supplies this site's value, which rules out accelerating the site.
 
         If it was being accelerated, the body is traced again without that. An init strategy is
@@ -248,7 +248,7 @@ class _StepProxy(HandlerProxy):
         source = numpyro_internals.unconstrained_source(self.real)
         if source is None or msg["name"] not in source[0]:
             return False
-        self._give_way(msg)
+        self._note_supplied(msg)
         (values, constrain), name = source, msg["name"]
         shape = biject_to(msg["fn"].support).inverse_shape(planned_shape(msg))
         coordinates, applies = given.step_value(values[name], shape, self.loops, name)

@@ -70,7 +70,7 @@ from scanflow._trace.frame import (
     Context,
     Exit,
     Frame,
-    Observed,
+    Recorded,
     both,
     note_placeholder_use,
     real_handler,
@@ -224,7 +224,7 @@ class Closing:
 
     def sites(self) -> list[Site]:
         """Return the frame's sites, each restricted to the entries that reach it."""
-        sites = [self._site(observed) for observed in self._frame.sites]
+        sites = [self._site(recorded) for recorded in self._frame.sites]
         seen: set[tuple[str, int]] = set()
         for site in sites:
             keys = {(site.spec.name, id(observer)) for observer in site.outside.observers}
@@ -251,8 +251,8 @@ class Closing:
                 closed.append(exit._replace(taken=taken, value=value, predicate=None))
         return closed
 
-    def _site(self, observed: Observed) -> Site:
-        source, observers, local = observed
+    def _site(self, recorded: Recorded) -> Site:
+        source, observers, local = recorded
         condition = self.condition(local)
         reached = condition
         if not isinstance(source, Site):

@@ -129,6 +129,20 @@ def test_the_density_is_the_models_times_the_jacobian(case, float64):
     assert_allclose(density, expected + np.linalg.slogdet(jacobian)[1], rtol=1e-9)
 
 
+@pytest.mark.parametrize("move", [centred, noncentred])
+def test_the_coordinates_are_nearly_standard_normal_where_the_anchor_was_found(move, float64):
+    """Any anchor gives the right density. Only one near the mode gives these coordinates."""
+    y = np.array([30, 55, np.nan, 90, 40, 12, 25, 70])
+    fast = sf.accelerate(demanding("whiten", partial(counts, move, y)))
+
+    def energy(z):
+        return -log_density(fast, (), {}, {"scale": 0.9, "x_white": z})[0]
+
+    slope, curvature = jax.jit(lambda z: (jax.grad(energy)(z), jax.hessian(energy)(z)))(np.zeros(8))
+    assert_allclose(slope, 0, atol=0.1)
+    assert_allclose(curvature, np.eye(8), atol=0.1)
+
+
 def grid_filter(y, scale, grid=np.linspace(-4, 4, 321)):  # noqa: B008
     """The likelihood of `counts(centred)`, and the mean of its last state."""
     moves = stats.norm.pdf(grid, 0.9 * grid[:, None], scale) * (grid[1] - grid[0])
@@ -208,6 +222,12 @@ def test_no_anchor_leaves_the_site_alone():
     )
 
 
+def gradients_for_an_effective_sample(model, *names):
+    mcmc = fit(infer.NUTS(model), warmup=500, extra_fields=["num_steps"])
+    least = min(effective_sample_size(mcmc.get_samples()[name][None]).min() for name in names)
+    return mcmc.get_extra_fields()["num_steps"].sum() / least
+
+
 def simulated(level, persistence, scale, length=300):
     rng, x = np.random.default_rng(0), [0.0]
     for _ in range(length):
@@ -235,13 +255,8 @@ def test_a_series_that_the_data_pin_down_is_left_centred():
 @pytest.mark.slow
 @pytest.mark.parametrize(("level", "scale"), [(5, 0.05), (1000, 0.02)])
 def test_a_random_walk_takes_few_gradients_for_an_effective_sample(level, scale, optimised):
-    mcmc = fit(
-        infer.NUTS(sf.accelerate(simulated(level, 1.0, scale))),
-        warmup=500,
-        extra_fields=["num_steps"],
-    )
-    least = min(effective_sample_size(mcmc.get_samples()[name][None]) for name in ("mean", "sd"))
-    assert mcmc.get_extra_fields()["num_steps"].sum() / least < 30
+    fast = sf.accelerate(simulated(level, 1.0, scale))
+    assert gradients_for_an_effective_sample(fast, "mean", "sd") < 30
 
 
 @pytest.mark.slow
@@ -265,7 +280,7 @@ def test_the_smoothed_volatility_of_the_sp500(reference, optimised):
 
 
 @pytest.mark.slow
-def test_an_anchor_is_found_where_the_state_starts_far_from_zero():
+def test_an_epidemic_whose_state_starts_far_from_zero_takes_few_gradients(optimised):
     def epidemic(cases):
         def step(state, y):
             log_rate = sample("log_rate", dist.Normal(state[2], 0.2))
@@ -275,8 +290,9 @@ def test_an_anchor_is_found_where_the_state_starts_far_from_zero():
 
         sf.scan(step, (762.0, 1.0, 0.5), cases)
 
-    cases = np.array([3, 8, 26, 76, 225])
-    assert "log_rate: whiten" in str(sf.explain(sf.accelerate(epidemic, cases), cases))
+    model = partial(epidemic, np.array([3, 8, 26, 76, 225]))
+    whitened = gradients_for_an_effective_sample(sf.accelerate(model), "log_rate")
+    assert whitened < 15 and 2 * whitened < gradients_for_an_effective_sample(model, "log_rate")
 
 
 def test_a_packed_site_that_other_arguments_scale_is_refused():

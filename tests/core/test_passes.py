@@ -1,31 +1,17 @@
-"""Each pass and each plan, on a traced `Loop`. Turning an optimisation off fails one of these."""
+"""What each optimisation does to the traced program."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.jaxprs import count, loop_lengths, program
 
 import scanflow as sf
-from scanflow._ir.flat import flatten
-from scanflow._loop.passes import defer_writes, unfreeze
-from scanflow._loop.plan import plan_loop
-from scanflow._loop.static import solve_constants
-from scanflow._loop.unbounded import stacks_nothing
-from scanflow._primitives import loop as loop_module
-from scanflow._primitives.step import Body, trace_loop
-from scanflow._trace.frame import Context
-from scanflow._tuning import tuned
+from scanflow._tuning import Tuning, tuned
 
-
-def traced(step, init, xs=None, length=None):
-    context = Context("sf.scan", "loop", length or len(xs))
-    return trace_loop(context, Body(step, flatten(init, "carry"), flatten(xs, "xs")))[0]
-
-
-def looped(loop):
-    stages = plan_loop(loop, "auto").stages
-    return [leaf.path for stage in stages if stage.closed_form is None for leaf in stage.leaves]
+pytestmark = pytest.mark.usefixtures("processor")
+BLOCK, GROWTH = Tuning().first_block, Tuning().block_growth
 
 
 def recurrence(state, x):
@@ -33,127 +19,70 @@ def recurrence(state, x):
     return jnp.tanh(state + x), state
 
 
-def test_a_loop_prints_what_it_holds():
-    text = repr(traced(recurrence, 0.0, np.ones(7, "float32")))
-    assert "7 steps" in text and "carry: float32[], the exit: bool[]" in text
-
-
 def test_rows_that_nothing_reads_are_written_afterwards():
     def step(carry, x):
-        return (carry[0].append(x), carry[1].append(carry[1].data.sum())), None
+        return (carry[0].append(x), carry[1].append(x + carry[1].data.sum())), None
 
-    loop = defer_writes(traced(step, (sf.Buffer.empty(9, 0.0),) * 2, np.ones(4)))
-    assert [leaf.path for leaf in loop.leaves if leaf.old.shape] == ["carry[1].data"]
-
-
-def test_a_counter_that_decides_the_exit_runs_on_and_needs_no_loop():
-    def step(count, limit):
-        sf.break_if(count >= limit)
-        return count + 1, None
-
-    loop = traced(step, 0, np.ones(4, int))
-    assert looped(loop) and not looped(unfreeze(loop))
+    init = sf.Buffer.empty(9, 0.0), sf.Buffer.empty(11, 0.0)
+    found = program(lambda xs: sf.scan(step, init, xs), np.ones(4))
+    scatters = [(eqn, around) for eqn, around in found if eqn.primitive.name == "scatter"]
+    assert {x.outvars[0].aval.shape: "scan" in y for x, y in scatters} == {(9,): False, (11,): True}
 
 
-@pytest.mark.parametrize(("stop", "blocks"), [(3, [(0, 4)]), (900, [(0, 1000)])])
-def test_data_that_fix_the_exit_leave_no_run_time_blocks(stop, blocks):
-    def plan(weight):
+@pytest.mark.parametrize(("stop", "steps"), [(3, 4), (498, 499), (499, 1000)])
+def test_data_that_fix_an_early_exit_shorten_the_loop(stop, steps):
+    def last(weight):
         def step(state, t):
             sf.break_if(t == stop)
             return jnp.tanh(weight * state + 1), state
 
-        loop = solve_constants(traced(step, 0.0, np.arange(1000)))
-        assert [leaf.path for leaf in loop.leaves] == ["carry"]
-        assert plan_loop(loop, "auto").blocks == blocks
+        return sf.scan(step, 0.0, np.arange(1000))[0]
 
-    jax.eval_shape(plan, 1.0)
-
-
-@pytest.mark.parametrize(("length", "count"), [(384, 1), (385, 2), (3073, 3)])
-def test_blocks_grow_with_the_length(length, count):
-    loop = traced(recurrence, 0.0, np.ones(length))
-    assert len(plan_loop(loop, "auto").blocks) == count
-    assert len(plan_loop(loop, "sequential").blocks) == 1
+    found = program(last, 1.0)
+    assert loop_lengths(found) == [steps] and not count(found, "cond")
 
 
 @pytest.mark.parametrize(
-    ("work", "reason"),
+    ("length", "blocks"), [(2 * BLOCK, 1), (2 * BLOCK + 1, 2), (2 * BLOCK * GROWTH + 1, 3)]
+)
+def test_blocks_grow_with_the_length(length, blocks):
+    def lengths(**options):
+        found = program(lambda x: sf.scan(recurrence, x, np.ones(length), **options), 0.0)
+        return loop_lengths(found)
+
+    assert len(lengths()) == blocks and lengths() == sorted(lengths()) and sum(lengths()) == length
+    assert lengths(strategy="sequential") == [length]
+
+
+@pytest.mark.parametrize(
+    ("work", "path"),
     [
-        (lambda x: lax.fori_loop(0, x.astype(int), lambda _, v: v + 1, x), "while loop"),
+        (lambda x: lax.fori_loop(0, x.astype(int), lambda _, v: v + 1, x), "holds a while loop"),
         (
             lambda x: lax.cond(
                 x > 0, lambda: (jnp.full((99, 99), x) @ jnp.eye(99)).sum(), lambda: x
             ),
-            "costly",
+            "holds a costly lax.cond",
         ),
-        (lambda x: lax.cond(x > 0, jnp.sin, jnp.cos, x), None),
-        (lambda x: jax.random.poisson(jax.random.key(0), x), None),
-        (lambda x: jnp.full(2**25, x).cumsum().sum(), "memory"),
+        (lambda x: lax.cond(x > 0, jnp.sin, jnp.cos, x), "all at once"),
+        (lambda x: jax.random.poisson(jax.random.key(0), x), "all at once"),
+        (lambda x: jnp.full(2**25, x).sum(), "too much memory"),
     ],
 )
-def test_which_steps_must_run_in_order(work, reason):
-    found = plan_loop(traced(lambda _, x: (None, work(x)), None, np.ones(4)), "auto")
-    assert (
-        (found.sequential_because is None) if reason is None else reason in found.sequential_because
-    )
+def test_which_steps_must_run_in_order(work, path):
+    assert path in str(sf.explain(lambda: sf.scan(lambda _, x: (None, work(x)), None, np.ones(4))))
 
 
 @pytest.mark.parametrize(
-    ("length", "output", "expected"), [(385, False, True), (384, False, False), (385, True, False)]
+    ("length", "output", "is_open"),
+    [(2 * BLOCK + 1, False, True), (2 * BLOCK, False, False), (2 * BLOCK + 1, True, False)],
 )
-def test_a_long_loop_without_outputs_runs_until_its_exit(length, output, expected):
+def test_a_long_loop_without_outputs_runs_until_its_exit(length, output, is_open):
     def step(state, _):
         return recurrence(state, 0.5) if output else (recurrence(state, 0.5)[0], None)
 
-    assert stacks_nothing(traced(step, 0.0, length=length)) == expected
-
-
-def appending(buffer, x):
-    return buffer.append(jnp.sin(x * buffer.length)), None
-
-
-def counting(count, limit):
-    sf.break_if(count >= limit)
-    return count + 1, count
-
-
-def until_data(state, t):
-    sf.break_if(t == 3)
-    return jnp.tanh(state), state
-
-
-@pytest.mark.parametrize(
-    ("name", "off", "function"),
-    [
-        (
-            "defer_writes",
-            lambda loop: loop,
-            lambda x: sf.scan(appending, sf.Buffer.empty(9, 0.0), x),
-        ),
-        ("unfreeze", lambda loop: loop, lambda x: sf.scan(counting, 0, x)),
-        ("solve_constants", lambda loop: loop, lambda x: sf.scan(until_data, x, np.arange(9))),
-        (
-            "stacks_nothing",
-            lambda _: False,
-            lambda x: sf.while_loop(jnp.any, jnp.sin, x, max_steps=999),
-        ),
-    ],
-)
-def test_scan_applies_each_pass(name, off, function, monkeypatch):
-    released = str(jax.make_jaxpr(lambda x: function(x))(np.ones(4)))
-    monkeypatch.setattr(loop_module, name, off)
-    assert str(jax.make_jaxpr(lambda x: function(x))(np.ones(4))) != released
-
-
-def equations(jaxpr, inside=()):
-    for eqn in jaxpr.eqns:
-        yield eqn, inside
-        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-            yield from equations(inner, (*inside, eqn.primitive.name))
-
-
-def program(fn, *args):
-    return list(equations(jax.make_jaxpr(fn)(*args).jaxpr))
+    found = program(lambda x: sf.scan(step, x, length=length), 0.0)
+    assert (count(found, "while"), bool(loop_lengths(found))) == (is_open, not is_open)
 
 
 def test_later_blocks_stand_behind_a_branch_and_a_large_one_stores_nothing():

@@ -1,4 +1,4 @@
-"""Each optimisation acts as released: the threshold that turns it off gives another program."""
+"""Each threshold saves the work that it is there to save, and changes no result."""
 
 from dataclasses import fields
 from functools import partial
@@ -11,8 +11,11 @@ import pytest
 from numpyro import plate, sample
 from numpyro.contrib import funsor
 from numpyro.infer.util import log_density
+from scipy import stats
+from support.jaxprs import count, loop_lengths, program
 
 import scanflow as sf
+from scanflow._ir.graph import Graph, ancestry
 from scanflow._tuning import Tuning, tuned
 
 NEVER = 10**12
@@ -29,11 +32,6 @@ def scanned(step, init=0.0, length=9):
 def until_high(a, state, x):
     sf.break_if(state.sum() > a)
     return jnp.tanh(a * state + x), jnp.log(state)
-
-
-def counting(a, count, x):
-    sf.break_if(count > a)
-    return count + 1, a * x
 
 
 def until_data(a, state, x):
@@ -116,46 +114,110 @@ def kalman(model):
     return lambda a: log_density(fast, (a,), {}, {})[0]
 
 
-# The threshold, a function that it acts on, the value that turns it off, and other settings.
+def counted(*names, **where):
+    return lambda fn: count(program(fn, 0.5), *names, **where)
+
+
+def steps_in_order(fn):
+    return sum(loop_lengths(program(fn, 0.5)))
+
+
+def steps_always_run(fn):
+    return sum(loop_lengths(program(fn, 0.5), outside="cond"))
+
+
+def longest_block(fn):
+    return max(loop_lengths(program(fn, 0.5)))
+
+
+def largest_array(fn):
+    return max(var.aval.size for eqn, _ in program(fn, 0.5) for var in eqn.outvars)
+
+
+def operations(fn):
+    """Those that the result depends on, since XLA drops the rest."""
+    graph = Graph(jax.make_jaxpr(lambda a: fn(a))(0.5))
+    return sum(node.cost for node in ancestry(graph.outputs)[0])
+
+
+def stored_for_the_gradient(fn):
+    return sum(x.size for x in jax.tree.leaves(jax.eval_shape(lambda a: jax.vjp(fn, a)[1], 0.5)))
+
+
+LONG = scanned(until_high, length=4000)
+DEEP = {"favour_depth": True}
+# The threshold, a value that turns it off, a function that it acts on, the work that it saves
+# there, and other settings.
 CASES = [
-    ("worth_a_branch", scanned(until_high, jnp.ones(20_000)), NEVER, {}),
-    ("most_harmless_nodes", scanned(adding_until), 0, {}),
-    ("largest_unfrozen", scanned(counting, 0), 0, {}),
-    ("largest_constant", scanned(until_data, 1.0), 0, {}),
-    ("first_block", scanned(until_high, length=4000), NEVER, {}),
-    ("block_growth", scanned(until_high, length=4000), NEVER, {}),
-    ("largest_stored_block", scanned(until_high, length=4000), 0, {}),
-    ("worth_blocks", scanned(wide_and_free, None, 4000), NEVER, {}),
-    ("most_elements_at_once", scanned(wide_and_free, None, 40_000), NEVER, {}),
-    ("longest_register", scanned(register, jnp.ones(3)), 1, {}),
-    ("hoist_factor", scanned(driven), 0, {}),
-    ("small_array", sharing_a_matrix, NEVER, {}),
-    ("heavy_recurrence", sharing_a_matrix, NEVER, {}),
-    ("worth_compacting", panel(False), NEVER, {}),
-    ("compaction_cost", panel(False), NEVER, {}),
-    ("compact_recurrence_cost", panel(True), NEVER, {}),
-    ("largest_panel", panel(False), 0, {}),
-    ("most_states_without_matmul", hidden_markov, 0, {}),
-    ("most_tree_states", hidden_markov, 0, {"favour_depth": True}),
-    ("most_tree_elements", hidden_markov, 0, {"favour_depth": True}),
-    ("favour_depth", hidden_markov, True, {}),
-    ("most_unrolled_columns", level, 0, {}),
-    ("most_unrolled", level, 0, {}),
-    ("largest_rounding", level, 0, {}),
-    ("most_pairings", two_lags, 0, {}),
+    (
+        "worth_a_branch",
+        NEVER,
+        scanned(until_high, jnp.ones(20_000)),
+        counted("tanh", outside="cond"),
+        {},
+    ),
+    ("most_harmless_nodes", 0, scanned(adding_until), counted("gate"), {}),
+    ("largest_constant", 0, scanned(until_data, 1.0), counted("gt"), {}),
+    ("first_block", NEVER, LONG, steps_always_run, {}),
+    ("block_growth", NEVER, LONG, longest_block, {}),
+    (
+        "largest_stored_block",
+        NEVER,
+        scanned(until_high, jnp.ones(8), 4000),
+        stored_for_the_gradient,
+        {},
+    ),
+    ("worth_blocks", NEVER, scanned(wide_and_free, None, 4000), largest_array, {}),
+    ("most_elements_at_once", NEVER, scanned(wide_and_free, None, 40_000), largest_array, {}),
+    ("longest_register", 1, scanned(register, jnp.ones(3)), steps_in_order, {}),
+    ("hoist_factor", 0, scanned(driven), counted("exp", inside="scan"), {}),
+    ("small_array", NEVER, sharing_a_matrix, stored_for_the_gradient, {}),
+    ("heavy_recurrence", NEVER, sharing_a_matrix, counted("dot_general", outside="scan"), {}),
+    ("worth_compacting", NEVER, panel(False), operations, {}),
+    ("compaction_cost", NEVER, panel(False), operations, {}),
+    ("compact_recurrence_cost", NEVER, panel(True), operations, {}),
+    ("largest_panel", 0, panel(False), operations, {"largest_constant": 0}),
+    ("most_states_without_matmul", 0, hidden_markov, counted("dot_general", inside="scan"), {}),
+    ("most_tree_states", 0, hidden_markov, steps_in_order, DEEP),
+    ("most_tree_elements", 0, hidden_markov, steps_in_order, DEEP),
+    ("favour_depth", False, hidden_markov, steps_in_order, DEEP),
+    ("most_unrolled_columns", 0, level, counted("dot_general", outside="cond"), {}),
+    ("most_unrolled", 0, level, counted("dot_general", outside="cond"), {}),
+    ("most_pairings", 0, two_lags, steps_always_run, {}),
 ]
 
 
-@pytest.mark.parametrize(("name", "function", "off", "others"), CASES, ids=[x[0] for x in CASES])
-def test_turning_it_off_changes_the_program(name, function, off, others):
-    def program(**changes):
+@pytest.mark.parametrize(
+    ("name", "off", "function", "work", "others"), CASES, ids=[x[0] for x in CASES]
+)
+def test_it_saves_work_and_keeps_the_value(name, off, function, work, others):
+    def measured(**changes):
         with tuned(**{"favour_depth": False, **others, **changes}):
-            traced = kalman(function) if function in (level, two_lags) else function
-            return str(jax.make_jaxpr(lambda a: traced(a))(0.5))
+            fn = kalman(function) if function in (level, two_lags) else function
+            return work(fn), jax.jit(lambda a: fn(a))(0.5)
 
-    assert program() == program() != program(**{name: off})
+    (saving, value), (plain, expected) = measured(), measured(**{name: off})
+    assert saving < plain
+    np.testing.assert_allclose(value, expected, rtol=1e-4)
+
+
+def test_recentring_keeps_the_density_of_a_high_level_accurate():
+    y = np.float32(1e6 + np.random.default_rng(0).normal(size=50).cumsum())
+
+    def model():
+        def step(state, y_t):
+            state = sample("level", dist.Normal(state, 0.3))
+            return state, sample("y", dist.Normal(state, 0.1), obs=y_t)
+
+        sf.scan(step, 1e6, y)
+
+    covariance = 0.09 * np.minimum.outer(*[np.arange(1, 51)] * 2) + 0.01 * np.eye(50)
+    expected = stats.multivariate_normal(cov=covariance).logpdf(y.astype(float) - 1e6)
+    with tuned(largest_rounding=np.inf):
+        assert abs(log_density(sf.accelerate(model), (), {}, {})[0] - expected) > 0.1
+    assert abs(log_density(sf.accelerate(model), (), {}, {})[0] - expected) < 0.01
 
 
 def test_every_threshold_that_shapes_a_program_has_a_case():
     others = {field.name for field in fields(Tuning)} - {case[0] for case in CASES}
-    assert others == {"worth_optimising", "batch_bytes"}
+    assert others == {"largest_rounding", "worth_optimising", "batch_bytes"}

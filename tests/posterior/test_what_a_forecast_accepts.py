@@ -186,7 +186,7 @@ def test_a_gap_is_drawn_for_the_result_and_stays_a_gap_to_the_step():
     ],
     ids=["Poisson", "negative binomial", "normal"],
 )
-def test_rounding_of_large_values_is_no_change_of_the_past(start, law):
+def test_rounding_of_large_values_is_no_change_of_the_past(start, law, optimised):
     def model(y):
         def step(level, y_t):
             level += 0.001 + 0.01 * sample("shock", dist.Normal())

@@ -4,6 +4,7 @@ Each file in format_2 holds four draws of a model in `models.py`, made with jax 
 numpyro 0.22.0. Expected values come from the plain programs, in SciPy.
 """
 
+import io
 import pickle
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from scipy import stats
 from stored import models
 
 import scanflow as sf
+from scanflow import _stored
 
 KEY, Y = jax.random.key(0), models.Y
 SEEN = ~np.isnan(Y)
@@ -69,3 +71,47 @@ def test_a_stored_fit_scores_and_forecasts(kind, stored):
 def test_a_posterior_that_holds_coordinates_alone():
     expected = load("whitened_mcmc").get_samples()["x"]
     assert_allclose(load("coordinates_posterior").sample(KEY)["x"], expected, atol=1e-4)
+
+
+class Naming(pickle.Unpickler):
+    """Notes the modules of scanflow that a pickle names."""
+
+    def __init__(self, data):
+        super().__init__(io.BytesIO(data))
+        self.modules = set()
+
+    def find_class(self, module, name):
+        self.modules |= {module} if module.startswith("scanflow") else set()
+        return super().find_class(module, name)
+
+
+def stored_again(fit):
+    reader = Naming(pickle.dumps(fit))
+    again = reader.load()
+    assert reader.modules <= {"scanflow._stored"}
+    return again
+
+
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize("kind", FITS)
+def test_a_new_pickle_names_one_module_and_means_the_same(kind):
+    old, args = load(f"{kind}_mcmc"), FITS[kind][0]
+    mcmc = stored_again(old)
+    again = constrain_fn(mcmc.sampler.model, args, {}, mcmc.last_state.z, True)
+    for name, values in old.get_samples().items():
+        assert_allclose(again[name], values[-1], rtol=1e-4, atol=1e-5)
+    posterior = sf.Posterior(mcmc.sampler.model, mcmc, *args)
+    expected = load(f"{kind}_posterior").log_likelihood()["y"].filled(0)
+    assert_allclose(stored_again(posterior).log_likelihood()["y"].filled(0), expected, rtol=1e-5)
+
+
+def test_the_records_that_draws_may_hold_are_stored_likewise():
+    status = sf.scan(lambda x, _: (x, None), 0, length=2, with_status=True)[2]
+    records = sf.Buffer.empty(2, 0).append(7), status, sf.early_return(lambda: 3)()
+    buffer, status, result = stored_again(records)
+    assert (buffer.to_list(), status.steps, result.value, result.ok) == ([7], 2, 3, True)
+
+
+def test_a_pickle_of_a_later_format_asks_for_an_upgrade():
+    with pytest.raises(ValueError, match="Upgrade scanflow"):
+        _stored.restore(_stored.FORMAT + 1, "Posterior", {})

@@ -110,7 +110,9 @@ class _Steps:
     def _chain(self) -> OverTime | None:
         summation = self._summation
         return (
-            summation.unroll(summation.grid, None, is_whole=True) if summation.final_site else None
+            summation.over_time(summation.grid, None, is_whole=True)
+            if summation.final_site
+            else None
         )
 
     @property
@@ -224,7 +226,7 @@ class _Steps:
         depends = summation.grid.axes_of(site.live) if site.live is not None else {}
         if depends or len(summation.grid.choices) > 1 or (site.live is not None and not masking):
             return None
-        chain = summation.unroll(summation.grid, masking and masking._replace(taken=None))
+        chain = summation.over_time(summation.grid, masking and masking._replace(taken=None))
         values = chain.carries.choice_of_each_state()
         if values is None or (masking and chain.first is None):
             return None

@@ -92,7 +92,7 @@ class Summation:
         plate_shape: Their broadcast shape, which has one element for each member.
         plates: The plate axes of each summed-out site, and of `STATE`.
         rank: The number of batch axes to which every factor is padded.
-        states: How many states a step can lead to. `unroll` sets it, for the log.
+        states: How many states a step can lead to. `over_time` sets it, for the log.
     """
 
     def __init__(
@@ -169,11 +169,11 @@ class Summation:
         """Compute the sum. With `keeps_last`, the result has one weight for each last state."""
         if self.final_site is None:
             return Weights(self._totals(self.eliminated(grid, None)), [])
-        chain = self.unroll(grid, self.masking(keeps_last))
-        key, starts_apart = self.semiring.new_key(self._steps), chain.carries.starts_apart
+        chain = self.over_time(grid, self.masking(keeps_last))
+        key, leaves_start = self.semiring.new_key(self._steps), chain.carries.leaves_start
         if (
             not keeps_last
-            and starts_apart
+            and leaves_start
             and forward.can_run_backwards(chain.trellis, self.semiring)
         ):
             # The backward message does not depend on the initial state, so it is computed only
@@ -185,7 +185,7 @@ class Summation:
         else:
             total, shares = forward.forward(chain.trellis, chain.entry, self.semiring, key)
             weights = total[..., None] + jnp.maximum(shares, forward.IMPOSSIBLE)
-            if starts_apart:
+            if leaves_start:
                 weights = jnp.pad(
                     weights,
                     [(0, 0)] * (weights.ndim - 1) + [(1, 0)],
@@ -210,7 +210,7 @@ class Summation:
             )
         return totals
 
-    def unroll(self, grid: Grid, masking: Masking | None, is_whole: bool = False) -> OverTime:
+    def over_time(self, grid: Grid, masking: Masking | None, is_whole: bool = False) -> OverTime:
         """Find the states, and build the first step's weights and the trellis of the later steps.
 
         With `is_whole`, the initial state is one of the trellis's states even if no step leads to

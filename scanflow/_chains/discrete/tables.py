@@ -163,7 +163,7 @@ class Carries:
     is_whole: bool  # whether to count the first state among the rest, even if no step enters it
 
     @cached_property
-    def starts_apart(self) -> bool:
+    def leaves_start(self) -> bool:
         """Whether the initial state is left out of the states of later steps.
 
         That is possible if no transition leads to it. The other states' numbers then go down by
@@ -175,16 +175,16 @@ class Carries:
     @property
     def count(self) -> int:
         """How many states there are after a step."""
-        return len(self.space.states) - self.starts_apart
+        return len(self.space.states) - self.leaves_start
 
     def following(self, from_start: bool) -> np.ndarray:
         """The transitions out of the initial state, or else out of the states of later steps."""
-        origins = slice(1) if from_start else slice(self.starts_apart, None)
-        return self.space.following[:, origins] - self.starts_apart
+        origins = slice(1) if from_start else slice(self.leaves_start, None)
+        return self.space.following[:, origins] - self.leaves_start
 
     def choice_of_each_state(self) -> np.ndarray | None:
         """The choice that leads to each state, or None if several choices lead to one state."""
-        following = self.space.following - self.starts_apart
+        following = self.space.following - self.leaves_start
         choices = np.zeros(self.count, int)
         choices[following] = np.arange(following.shape[-1])
         return choices if (choices[following] == np.arange(following.shape[-1])).all() else None
@@ -199,7 +199,7 @@ class Carries:
         joined = [
             list(map(jnp.concatenate, zip(*x, strict=True))) for x in ([start, *others], others)
         ]
-        return (start, joined[1], joined[0]) if self.starts_apart else (joined[0],) * 3
+        return (start, joined[1], joined[0]) if self.leaves_start else (joined[0],) * 3
 
     @cached_property
     def later_grid(self) -> Grid:
@@ -207,7 +207,7 @@ class Carries:
 
     @cached_property
     def first_grid(self) -> Grid:
-        return replace(self.grid, tables=self._tables[0]) if self.starts_apart else self.later_grid
+        return replace(self.grid, tables=self._tables[0]) if self.leaves_start else self.later_grid
 
     @property
     def last_tables(self) -> list[Array]:
