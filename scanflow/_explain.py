@@ -80,23 +80,31 @@ def explain(model: Callable, *args: Any, **kwargs: Any) -> Explanation:
     samples = (site for site in trace.values() if site["type"] == "sample")
     plate_rank = max([0, *(live(x).ndim - len(record_of(x).spec.axes) for x in samples)])
 
-    def as_nuts_runs_it(values: dict[str, Any]) -> None:
-        substituted = handlers.substitute(handlers.seed(bound.fn, 0), values)
-        if len(values) < len(latents):
-            numpyro_internals.enumerated_trace(substituted, plate_rank)
-        else:
-            handlers.trace(substituted).get_trace()
+    def reports(values: dict[str, Any]) -> list[Report]:
+        """Those of a compiled run, with the latents that have no value summed out as in NUTS."""
 
-    last = []
-    with stating(Goal(wants_total=True)) as run:
-        try:
-            jax.eval_shape(as_nuts_runs_it, given)
-        except ValueError as error:
-            last = [_Section("The discrete latents cannot be summed out", 0, [str(error)], [])]
+        def run(values: dict[str, Any]) -> None:
+            substituted = handlers.substitute(handlers.seed(bound.fn, 0), values)
+            with stating(Goal(wants_total=True)) as stated:
+                if len(values) < len(latents):
+                    numpyro_internals.enumerated_trace(substituted, plate_rank)
+                else:
+                    handlers.trace(substituted).get_trace()
+            found.extend(stated.reports)
+
+        found: list[Report] = []
+        jax.eval_shape(run, values)
+        return found
+
+    try:
+        found, last = reports(given), []
+    except (TypeError, ValueError) as error:
+        found = reports({name: site["value"] for name, site in latents.items()})
+        last = [_Section("The discrete latents cannot be summed out", 0, [str(error)], [])]
     if first.verdicts is not None:
         verdicts = [f"{name}: {verdict}" for name, verdict in first.verdicts.items()]
         last.insert(0, _Section("sf.accelerate", 0, verdicts or ["no latent is in a loop"], []))
-    return Explanation([_section(x, trace) for x in _outermost_first(run.reports)] + last)
+    return Explanation([_section(x, trace) for x in _outermost_first(found)] + last)
 
 
 def _outermost_first(reports: list[Report]) -> list[Report]:

@@ -44,7 +44,9 @@ class Query:
 
 
 class Goal(NamedTuple):
-    """By default a run gives every site with its value and the density of each entry.
+    """By default a run gives every site with its value and its density, entry by entry.
+
+    The evidence of a chain is not split among entries, though, unless a query asks for that.
 
     Attributes:
         wants_total: Only the sum of each site's density is read, so a panel may be compacted.

@@ -26,6 +26,7 @@ from scanflow._posterior.subsampling import on_whole_data
 from scanflow._primitives.buffer import Buffer
 from scanflow._primitives.early_return import Result
 from scanflow._primitives.loop import Status
+from scanflow._sites.record import Site, SiteSpec
 from scanflow._states import Moments
 from scanflow._trace.model_info import Model, ModelInfo
 
@@ -34,7 +35,7 @@ FORMAT = 3
 _RECORDS: dict[str, Any] = {x.__name__: x for x in (Buffer, Moments, Result, Status)}
 
 
-def restore(format: int, kind: str, data: dict[str, Any]) -> object:
+def restore(format: int, kind: str, data: dict[str, Any], subclass: type | None = None) -> object:
     if format > FORMAT:
         raise ValueError(
             f"this {kind} was stored by a newer scanflow. Upgrade scanflow to open it."
@@ -44,31 +45,35 @@ def restore(format: int, kind: str, data: dict[str, Any]) -> object:
         plan = Acceleration(**data["plan"] | {"anchors": anchors})
         return Accelerated(data["model"], plan, data["verdicts"], data["data"])
     if kind == "Posterior":
-        posterior = object.__new__(Posterior)
+        posterior: Any = object.__new__(subclass or Posterior)
         posterior._contents = Contents(**data)
         return posterior
     return _RECORDS[kind](**data)
 
 
 def _reduce(stored: Any) -> tuple:
+    """The call of `restore` that gives the object back, and the attributes that its user added."""
     if isinstance(stored, Accelerated):
         plan = {field.name: getattr(stored.plan, field.name) for field in fields(Acceleration)}
         plan["anchors"] = {name: tuple(path) for name, path in stored.plan.anchors.items()}
-        data = {
-            "model": stored.model,
-            "plan": plan,
-            "verdicts": stored.verdicts,
-            "data": stored.data,
-        }
-    elif isinstance(stored, Posterior):
-        data = stored._contents._asdict()
-    else:
-        data = dict(vars(stored)) if isinstance(stored, Buffer) else stored._asdict()
+        data = {name: getattr(stored, name) for name in ("model", "verdicts", "data")}
+        added = _without(vars(stored), *data, "plan", "proved_on", "live_on", "_live")
+        return restore, (FORMAT, "Accelerated", data | {"plan": plan}), added
+    if isinstance(stored, Posterior):
+        subclass = None if type(stored) is Posterior else type(stored)
+        added = _without(vars(stored), "_contents", "_info")
+        return restore, (FORMAT, "Posterior", stored._contents._asdict(), subclass), added
+    data = dict(vars(stored)) if isinstance(stored, Buffer) else stored._asdict()
     return restore, (FORMAT, type(stored).__name__, data)
 
 
-for _kind in (Accelerated, Posterior, *_RECORDS.values()):
+def _without(attributes: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in names}
+
+
+for _kind in (Accelerated, *_RECORDS.values()):
     copyreg.pickle(_kind, _reduce)
+Posterior.__reduce__ = _reduce  # type: ignore[assignment, method-assign]  # subclasses inherit it
 
 
 class _Accelerated2(Accelerated):
@@ -103,6 +108,17 @@ def _from_coordinates(model: Model, draws: dict) -> dict[str, np.ndarray]:
     return jax.device_get(jax.lax.map(values, draws)) if names else {}
 
 
+class _Details2:
+    """The record of a site in a pickled trace, such as the one that an autoguide keeps."""
+
+    @property
+    def site(self) -> Site:
+        old = SimpleNamespace(**vars(self))
+        return Site(
+            SiteSpec("", axes=old.axes, method=old.method), {}, None, old.live, gaps=old.gaps
+        )
+
+
 class _Tuple(tuple):
     def __new__(cls, *items: object) -> "_Tuple":
         return super().__new__(cls, items)
@@ -125,7 +141,7 @@ _FORMAT_2: dict[str, dict[str, object]] = {
     "_posterior": {"Posterior": _Posterior2},
     "_posterior.runs": {"Fit": _Tuple},
     "_posterior.whole_data": {"on_whole_data": on_whole_data},
-    "_sites.publish": {"Details": SimpleNamespace},  # in the first trace that an autoguide keeps
+    "_sites.publish": {"Details": _Details2},
 }
 for _name, _names in _FORMAT_2.items():
     vars(sys.modules.setdefault(f"scanflow.{_name}", ModuleType(f"scanflow.{_name}"))).update(

@@ -1,5 +1,6 @@
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -143,3 +144,13 @@ def test_says_why_a_kalman_filter_is_not_unrolled(processor):
 def test_says_that_a_panel_is_compacted(through, processor):
     text = str(sf.explain(panel, through=through))
     assert "only the 381 live entries of 8192 are evaluated" in text and COMPACT not in text
+
+
+def test_describes_a_model_whose_discrete_latents_need_gibbs_sampling():
+    def model():
+        z = sample("z", dist.Bernoulli(0.5))
+        mean = jax.lax.cond(z == 1, lambda: 1.0, lambda: 0.0)
+        sf.scan(lambda _, y: (None, sample("y", dist.Normal(mean), obs=y)), None, Y[:3])
+
+    text = str(sf.explain(model))
+    assert "path: all at once" in text and "cannot be summed out" in text

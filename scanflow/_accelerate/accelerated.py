@@ -11,7 +11,7 @@ state is sampled through the site `x_last`.
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -115,12 +115,11 @@ def run(
     model: Model,
     plan: Acceleration,
     findings: Findings | None = None,
-    live: Mapping[str, np.ndarray] | None = None,
+    live: Callable[[], Mapping[str, np.ndarray]] = dict,
 ) -> object:
     """Run the user's model under a plan, after sampling the coordinates as sites of their own.
 
-    `live` holds the sites' live masks on these arguments, where they are known in advance. They let
-    a traced run check at once that the plan still fits the data.
+    `live()` gives the masks that concrete data decide, in case the sites' own are traced.
     """
     start = current_mode().init_strategy
     accelerator = Accelerator(plan, findings or Findings())
@@ -144,9 +143,7 @@ def run(
         result = model()
     for name, site in sites.items():
         if name in given:
-            distributions[name].density = _density(
-                plan, name, record_of(site), (live or {}).get(name)
-            )
+            distributions[name].density = _density(plan, name, record_of(site), live)
         if name in accelerator.starting:
             _start_at(site, plan.live[name], names[name])
         elif start is not None and name in unset and site["name"] in start.values:
@@ -202,7 +199,7 @@ class _Coordinated(handlers.trace):
             self.trace[record_of(msg).spec.label] = msg
 
 
-def _density(plan: Acceleration, name: str, site: Site, known: np.ndarray | None) -> Array:
+def _density(plan: Acceleration, name: str, site: Site, known_live: Callable[[], Mapping]) -> Array:
     """The total log density of a site's coordinates.
 
     They are valid only if the live entries are those of the plan. If others are live, this raises,
@@ -210,7 +207,7 @@ def _density(plan: Acceleration, name: str, site: Site, known: np.ndarray | None
     """
     total = site.log_prob.sum() if site.live_total is None else site.live_total
     live, planned = True if site.live is None else site.live, plan.live[name]
-    known = known if jax_internals.is_tracer(live) else np.asarray(live)
+    known = known_live().get(name) if jax_internals.is_tracer(live) else np.asarray(live)
     if known is not None and (known != planned).any():
         raise ValueError(_other_entries_are_live(name))
     if not jax_internals.is_tracer(live):
@@ -249,8 +246,9 @@ class Accelerated:
         """`data` holds the arguments' checksums, needed only if a last state is sampled."""
         functools.update_wrapper(self, model, updated=())
         self.model, self.plan, self.verdicts, self.data = model, plan, verdicts, data
-        # The arguments for which the plan was last proved, and the live entries on them.
+        # The arguments on which the plan was last proved, and on which live entries were found.
         self.proved_on: list[object] | None = None
+        self.live_on: list[object] | None = None
         self._live: Mapping[str, np.ndarray] = {}
 
     def _marginal_plan(self) -> Acceleration:
@@ -264,9 +262,9 @@ class Accelerated:
         On new arguments, other sites may read a value that is integrated out, and other entries may
         be live.
         """
-        if are_same(new := state_of(self.model, arguments), self.proved_on):
-            return
         plan = replace(self._marginal_plan(), valueless=frozenset())
+        if not plan.methods or are_same(new := state_of(self.model, arguments), self.proved_on):
+            return
         info, findings = try_plan(model, plan)
         absent = {absent_source(x, is_last) for x in findings.chains for is_last in (False, True)}
         for name, read in info.densities_read.items():
@@ -276,8 +274,15 @@ class Accelerated:
                     "arguments that sf.accelerate saw, so it is integrated out. Call sf.accelerate "
                     "on these arguments."
                 )
-        self._live = info.live_entries(name for name in plan.live if name in info.latents)
+
         self.plan, self.proved_on = with_valueless(self.plan, info, absent), new
+
+    def _live_entries(self, model: Model, arguments: Arguments) -> Mapping[str, np.ndarray]:
+        """The masks of the sites with coordinates, on other arguments than `accelerate` saw."""
+        if not are_same(new := state_of(self.model, arguments), self.live_on):
+            info = ModelInfo(model)
+            self._live, self.live_on = info.live_entries(info.latents.keys() & self.plan.live), new
+        return self._live
 
     def _require_same_data(self, arguments: Arguments) -> None:
         """Raise unless the data are those that `accelerate` saw.
@@ -324,5 +329,6 @@ class Accelerated:
         self._prove(model, (args, kwargs))
         if self.plan.last_shapes and goal.query is not None:
             self._require_same_data((args, kwargs))
-        result = run(model, replace(self.plan, methods=methods), live=self._live)
+        live = cache(partial(self._live_entries, model, (args, kwargs)))
+        result = run(model, replace(self.plan, methods=methods), live=live)
         return self._without_absent_values(result)

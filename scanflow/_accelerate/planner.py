@@ -72,7 +72,7 @@ def accelerate(model: Callable, *args: object, **kwargs: object) -> Callable:
     planner.pack()
     data = data_in(model, (args, kwargs)) if planner.plan.last_shapes else {}
     fast = Accelerated(model, planner.plan, planner.verdicts(), data)
-    fast.proved_on = state_of(model, (args, kwargs))
+    fast.proved_on = fast.live_on = state_of(model, (args, kwargs))
     return fast
 
 

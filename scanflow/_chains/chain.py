@@ -8,7 +8,9 @@ Such a series is a *chain*. The value of each of its sites is an input of the st
 3. runs what is left as an ordinary loop (`run_around`), and
 4. gives each chain the inputs of all steps, from which it corrects the results (`Chain.finish`).
 
-A chain is structure, like a `Loop`: it keeps no array of a run and no handler.
+A loop has at most one chain of each kind, so unrelated series in one loop share a state. A site's
+*label* is its name in the plan, which a `scope` around the model does not change. A chain is
+structure, like a `Loop`: it keeps no array of a run and no handler.
 """
 
 from abc import ABC, abstractmethod
@@ -180,5 +182,9 @@ def inputs_of(loop: Loop, args: LoopArgs, evaluated: Evaluated) -> Inputs:
 
 
 def _varying_inputs(leaves: Sequence[Leaf], args: LoopArgs) -> list[Var]:
-    """The graph's own inputs only, so that a chain can see how the masks follow from them."""
+    """The leaves, and the series that are inputs of the graph.
+
+    A pass may also have given a series for a value inside the graph, such as a mask. Those are left
+    out, since a chain must see how they follow from the inputs.
+    """
     return [*(var for var in args.series if var.node is None), *(leaf.old for leaf in leaves)]

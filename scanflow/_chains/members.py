@@ -133,8 +133,8 @@ def _divisions(latents: Sequence[ScoredSite]) -> Iterator[list[Owners]]:
             [size if i in own else 1 for i, size in enumerate(shape)]
             for shape, own in zip(shapes, axes, strict=True)
         ]
-        is_scored = {math.prod(sizes) for sizes in kept}
-        if len(is_scored) == 1 and is_scored != {1} and kept not in tried:
+        counts = {math.prod(sizes) for sizes in kept}
+        if len(counts) == 1 and counts != {1} and kept not in tried:
             tried.append(kept)
             yield [
                 np.broadcast_to(members(tuple(x)), shape)

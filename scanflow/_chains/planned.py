@@ -109,7 +109,10 @@ class PlannedChain(Chain):
         return None
 
     def absent(self, context: Context, what: str, like: Shaped, is_last: bool) -> Array:
-        """No site reads it. `accelerate` finds that out from a run in which it is a source."""
+        """NaN, since `accelerate` has made sure that no site reads it.
+
+        It does so from a symbolic run, a `ModelInfo`, in which the result is a named input instead.
+        """
         if (source := context.mode.goal.source) is not None:
             value = source(absent_source(self.names[0], is_last))
             return jnp.full(like.shape, value).astype(like.dtype)

@@ -1,16 +1,16 @@
 """Filtering, smoothing and pointwise likelihoods, written once for every kind of `Filter`.
 
-Let w[t] be the point of step t: the state before it, and the values of the chain's sites in it.
-Let y[t] be the p coordinates that the step observes. A *belief* is a distribution of w[t] for one
-member, in whatever form a filter chooses. The forward recursion is
+Let w[t] be all that is hidden in step t: the state before it, and the values of the chain's sites
+in it. Let y[t] be the p coordinates that the step observes. A *belief* is a distribution of w[t]
+for one member. A filter chooses its form, and the coordinates of w: the Kalman filter holds each
+site by its standard normal noise. The forward recursion is
 
     belief[t] = predict(state[t])               p(w[t] | y[:t])
     update with each coordinate of y[t]         p(w[t] | y[:t + 1])
     state[t + 1] = advance(updated belief)
 
 and `smooth` gives p(w[t] | y[:t], y[t + 1:]). Each query starts from one of those two beliefs, and
-updates it with some of y[t]. See Särkkä and Svensson, Bayesian Filtering and Smoothing (2023),
-chapters 6 and 12.
+updates it with some of y[t]. Source: Särkkä and Svensson, Bayesian Filtering and Smoothing (2023).
 
 Results have the shape `(T, N, coordinates)`, for T steps in the order in which they run and N
 members.
@@ -76,11 +76,11 @@ class Filter(ABC):
 
     @abstractmethod
     def draw(self, belief: Belief, key: Key) -> Array:
-        """A point from a belief."""
+        """A value of w from a belief."""
 
     @abstractmethod
-    def simulate(self, point: Array, observation: Observation, key: Key) -> Array:
-        """A new draw of one observed coordinate, given the step's point."""
+    def simulate(self, w: Array, observation: Observation, key: Key) -> Array:
+        """A new draw of one observed coordinate, given the step's w."""
 
     @abstractmethod
     def sample(self, key: Key | None) -> Array:
@@ -94,13 +94,18 @@ def at_every_step(fn: Callable[..., T], *tables: object) -> T:
 
 def predictions(filter: Filter) -> Belief:
     """The belief of each step, given the steps before it."""
+    return forward(filter)[1]
+
+
+def forward(filter: Filter) -> tuple[State, Belief]:
+    """The forward recursion. It gives the last state of each member, and the `predictions`."""
 
     def one_step(state: State, row: tuple[Step, Observation]) -> tuple[State, Belief]:
         belief = filter.predict(state, row[0])
         return filter.advance(lax.scan(filter.update, belief, row[1])[0], row[0]), belief
 
     each_member = jax.vmap(partial(lax.scan, one_step), (0, 1), (0, 1))
-    return each_member(filter.init(), (filter.steps, filter.observations))[1]
+    return each_member(filter.init(), (filter.steps, filter.observations))
 
 
 def moments(filter: Filter, is_smoothed: bool) -> tuple[Array, Array]:
@@ -117,6 +122,7 @@ def given_the_past(filter: Filter, calls: np.ndarray) -> Array:
     """The log density of each observed coordinate, given all those that the program reaches first.
 
     `calls`, of shape `(N, p)`, numbers the step's calls of `sample` in the order of the program.
+    The coordinates of one call are taken in the order of their indices.
     """
 
     def of_step(belief: Belief, observations: Observation, calls: Array) -> Array:
@@ -155,10 +161,10 @@ def one_step_draws(filter: Filter, calls: np.ndarray, key: Key) -> Array:
 
     def of_step(belief: Belief, observations: Observation, calls: Array, key: Key) -> Array:
         def one(carry: tuple[Belief, Array], row: tuple) -> tuple[tuple[Belief, Array], Array]:
-            (belief, point), (observation, is_new_call, (point_key, key)) = carry, row
-            point = jnp.where(is_new_call, filter.draw(belief, point_key), point)
-            value = filter.simulate(point, observation, key)
-            return (filter.update(belief, observation)[0], point), value
+            (belief, w), (observation, is_new_call, (w_key, key)) = carry, row
+            w = jnp.where(is_new_call, filter.draw(belief, w_key), w)
+            value = filter.simulate(w, observation, key)
+            return (filter.update(belief, observation)[0], w), value
 
         order, keys = jnp.argsort(calls), jax.random.split(key, (len(calls), 2))
         rows = _take(observations, order), jnp.diff(calls[order], prepend=-1) > 0, keys

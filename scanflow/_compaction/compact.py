@@ -11,10 +11,14 @@ the live entries can be joined end to end and run as one *long loop*. For length
 2. A `Table` builds the long loop from one member's share of the step.
 3. The long loop runs like any other, around the same kinds of chain.
 
+This is tried under `jit`, for the strategy "auto". A loop inside a map first runs padded, and then
+`offer`s itself to the map, which compacts it once its own step has been traced.
+
 That gives the total density of each site, the outputs, and the last carry. The padded loop is still
 traced, since NumPyro's trace must show each site with its full shape. But the outputs and the carry
-are replaced, and a caller who wants only the sum of a density gets the total. XLA then drops the
-padded loop, as nothing reads it.
+are replaced, and a caller who wants only the sum of a density gets the total, from
+`total_log_prob` or from `SiteDistribution.log_prob`. XLA then drops the padded loop, as nothing
+reads it.
 """
 
 import math

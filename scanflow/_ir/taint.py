@@ -55,14 +55,14 @@ class Tracking:
         """The `Tainted` value of each target, from those of the graph's inputs."""
 
         def rule(node: Node, inputs: list[Tainted]) -> list[Tainted]:
-            results = self._apply(node, inputs)
+            results = self.apply(node, inputs)
             return [x if x.taint is None else Tainted(x.value, self.kept(node, x)) for x in results]
 
         known = {var: Tainted(value) for var, value in graph.constants.items()} | dict(given)
         env = interpret(ancestry(targets, given)[0], known, rule)
         return [env[var] for var in targets]
 
-    def _apply(self, node: Node, inputs: list[Tainted]) -> Sequence[Tainted]:
+    def apply(self, node: Node, inputs: list[Tainted]) -> Sequence[Tainted]:
         values = [x.value for x in inputs]
         if all(x.taint is None for x in inputs) or node.has(Trait.BOOKKEEPING):
             return list(map(Tainted, node.bind(values)))

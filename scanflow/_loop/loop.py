@@ -103,7 +103,8 @@ class LoopArgs(NamedTuple):
     """The arrays that a `Loop` runs on. Series are in the order of `xs`, also in a reverse loop."""
 
     init: Mapping[Var, Tensor]  # the first value of each leaf, and of each input that stays fixed
-    series: Mapping[Var, Tensor]  # the values that are given for every step
+    # The values that are given for every step: inputs, and any others that a pass has computed.
+    series: Mapping[Var, Tensor]
     finals: Mapping[Var, Tensor] = {}  # noqa: RUF012  (the last values of leaves that are solved)
     outside: Sequence[Outside] = ()  # for each site
     start: Array | None = None  # the values 0, 1, ... of `Loop.starts`, along funsor's axis

@@ -19,7 +19,6 @@ from numpyro import handlers
 from scanflow._chains.discrete.forward import IMPOSSIBLE
 from scanflow._chains.terms import DRAW, PROBABILITY, VALUE, observation_results
 from scanflow._compat import numpyro_internals
-from scanflow._compat.callers import DecodingRequest
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import ABOUT_OBSERVATIONS, Goal, Query, QueryKind
 from scanflow._ir.compiled import compiled
@@ -143,23 +142,19 @@ def run_decoded(context: Context, body: Body, options: loop.Options) -> loop.End
     enum, request = context.mode.enum, context.mode.callers.request
     if request is None or enum is None:
         return loop.run(context, body, options)
-    if enum not in DECODED:
+
+    def decode() -> None:
         with context.outermost.outside(), numpyro_internals.fresh_funsor_axes():
-            DECODED[enum] = _decode(request)
+            hidden = Hidden.of(ModelInfo(request.model))
+            kind: QueryKind = "mode" if request.wants_mode else "draw"
+            DECODED[enum] = hidden.paths(run_query(request.model, hidden, kind, request.key)[0])
+
+    context.decode_model = decode
     ended = loop.run(context, body, options)
-    if context.mode.summing_trace is not None:
+    if enum in DECODED and context.mode.summing_trace is not None:
         with context.outermost.outside():
             _pin(context.mode.summing_trace.trace, DECODED[enum])
     return ended
-
-
-def _decode(request: DecodingRequest) -> dict[str, Array]:
-    """Decode every hidden site. The result is empty if no loop has a site to sum out."""
-    info = ModelInfo(request.model)
-    if not any(x.axes and x.infer.get("enumerate") == "parallel" for x in info.latents.values()):
-        return {}
-    hidden, kind = Hidden.of(info), "mode" if request.wants_mode else "draw"
-    return hidden.paths(run_query(request.model, hidden, kind, request.key)[0])  # type: ignore[arg-type]
 
 
 def _pin(trace: Mapping[str, Message], paths: Mapping[str, Array]) -> None:

@@ -51,8 +51,6 @@ def _indexes_by_value(fn: Distribution) -> bool:
     core = unwrapped(fn)
     if isinstance(core, ZeroInflatedProbs):
         return _indexes_by_value(core.base_dist)
-    if isinstance(core, dist.MixtureSameFamily):
-        return _indexes_by_value(core.component_distribution)
     if isinstance(core, dist.MixtureGeneral):
         return any(map(_indexes_by_value, core.component_distributions))
     return isinstance(core, (dist.CategoricalProbs, dist.CategoricalLogits))

@@ -37,7 +37,7 @@ from scanflow._sites.pseudo_prior import PseudoPrior
 from scanflow._sites.record import Outside, Site, SiteSpec
 from scanflow._types import Array
 
-_RECORD = "_scanflow_record"
+_RECORD = "_scanflow_details"
 # Folded into a site's key to draw its dead entries. No step folds in a number this large.
 _DEAD_DRAWS = 2**32 - 1
 

@@ -98,11 +98,9 @@ class ModelInfo:
             # An observed site without a value is the tail of a short series, and is drawn.
             if site["type"] == "param" or site["is_observed"]:
                 return None
-            support = site["fn"].support
             families.add(family_of(site["fn"]))
-            dtype = jnp.result_type(int if support.is_discrete else float)
-            feasible = support.feasible_like(jnp.zeros(full_shape(site), dtype))
-            return (feasible + source(site["name"])).astype(dtype)
+            value = jnp.full(full_shape(site), source(site["name"]))
+            return value.astype(int if _is_discrete(site) else float)
 
         with (
             stating(goal._replace(source=source)) as run,
@@ -111,7 +109,8 @@ class ModelInfo:
         ):
             returned = handlers.substitute(model, substitute_fn=symbolic_value)()
         values = _Values({}, {}, {}, {}, {}, {}, [value for _, value in run.outputs])
-        values.returned.update(enumerate(map(leaves_of, jax.tree.leaves(returned))))
+        with suppress(ValueError):  # a dict whose keys cannot be sorted is no pytree
+            values.returned.update(enumerate(map(leaves_of, jax.tree.leaves(returned))))
         for name, site in trace.items():
             if site["type"] == "sample":
                 with suppress(NotImplementedError):  # a distribution may offer draws alone
@@ -236,6 +235,11 @@ class _Decisions(Dependence):
         return super().transfer(graph, node, facts)
 
 
+def _is_discrete(site: Message) -> bool:
+    """A user's own distribution may declare no support."""
+    return getattr(site["fn"].support, "is_discrete", False)
+
+
 def _site_info(site: Message, families: set[str] | None) -> SiteInfo:
     """Summarise a site. `families` is None unless the site was left without a value."""
     place = record_of(site).spec.axes, tuple(site["cond_indep_stack"]), families is not None
@@ -243,7 +247,7 @@ def _site_info(site: Message, families: set[str] | None) -> SiteInfo:
         is_array = jax.tree_util.all_leaves([site["value"]])
         return SiteInfo(site["type"], np.shape(site["value"]) if is_array else None, *place)
     fn, shape, unconstrained = site["fn"], full_shape(site), None
-    if families and not fn.support.is_discrete:
+    if families and not _is_discrete(site):
         with suppress(NotImplementedError):  # a support need not have a bijection
             unconstrained = biject_to(fn.support).inverse_shape(shape)
     return SiteInfo(

@@ -9,7 +9,8 @@ it happens while tracing, with arbitrary stand-ins for the traced values. A NaN 
 only if no traced predicate or index could change whether it reaches the density.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from scanflow._compat import jax_internals
 from scanflow._goal import InferenceMode
 from scanflow._ir.compiled import compiled
 from scanflow._ir.dependence import Dependence, Sources
-from scanflow._ir.graph import Graph, Node, Var, stage
+from scanflow._ir.graph import Graph, Node, Var, ancestry, stage
 from scanflow._ir.taint import NaNTracking, Tainted
 from scanflow._ir.traits import index_positions
 from scanflow._ir.trees import is_float, where, zero_unless, zeros_of
@@ -117,37 +118,59 @@ def _raise_if_from_data(context: Context, sites: Callable[[], Sequence[Site]]) -
 
 def _reached(graph: Graph, source: Var, densities: list[tuple[str, Var]]) -> dict[str, np.ndarray]:
     """For each site, the entries whose density the NaNs of `source` certainly reach."""
-    traced = graph.without_tracers()[1]
-    facts = dict.fromkeys(traced, frozenset(["traced"])) | {source: frozenset(["NaN"])}
-    found = _Steering().run(graph, facts, [var for _, var in densities])
-    certain = {n: v for (n, v), x in zip(densities, found, strict=True) if x and "steered" not in x}
+    traced, targets = graph.without_tracers()[1], [var for _, var in densities]
+    if traced and not all(node.runs_dead for node in ancestry(targets)[0]):
+        return {}  # a callback or a while loop may not be run on stand-ins
+    choices = _TracedChoices()
+    choices.run(graph, dict.fromkeys(traced, frozenset(["traced"])), targets)
 
     def track() -> list[Mask]:
         given = {var: Tainted(_stand_in(var)) for var in traced}
         given[source] = Tainted(graph.constants[source], jnp.isnan(graph.constants[source]))
-        return [x.filled().taint for x in NaNTracking().run(graph, given, list(certain.values()))]
+        return [x.filled().taint for x in _CertainNaNs(choices.found).run(graph, given, targets)]
 
     with jax_internals.right_now():
-        return dict(zip(certain, map(np.asarray, compiled(track)), strict=True))
+        return {
+            name: np.asarray(x) for (name, _), x in zip(densities, compiled(track), strict=True)
+        }
 
 
 def _stand_in(var: Var) -> Array:
     return jnp.full(var.shape, 0.5, var.dtype) if is_float(var) else zeros_of(var)
 
 
-class _Steering(Dependence):
-    """Labels a value "steered" if a traced predicate or index decides if the NaN reaches it."""
+def _identity(node: Node) -> Hashable:
+    """Each look at a body makes new nodes, and the calls of one `jit` share their equations."""
+    return id(node.eqn), node.position
+
+
+class _TracedChoices(Dependence):
+    """Finds the equations in which a traced value chooses a case, a branch or an index."""
+
+    def __init__(self) -> None:
+        self.found: set[Hashable] = set()
 
     def steered(self, node: Node, predicate: Sources, output: Var) -> Sources:
-        return predicate | {"steered"} if "traced" in predicate else predicate
+        self.found.add(_identity(node))
+        return predicate
 
     def transfer(
         self, graph: Graph, node: Node, facts: list[Sources | None]
     ) -> list[Sources | None]:
-        read = frozenset().union(*filter(None, facts))
-        choosers = range(len(facts))[index_positions(node.name)]
-        has_nan = ["NaN" in (x or ()) for i, x in enumerate(facts) if i not in choosers]
-        is_moot = node.name == "select_n" and all(has_nan)
-        if any("traced" in (facts[i] or ()) for i in choosers) and any(has_nan) and not is_moot:
-            read |= {"steered"}
-        return [read] * len(node.outputs)
+        if any(facts[index_positions(node.name)]):
+            self.found.add(_identity(node))
+        return super().transfer(graph, node, facts)
+
+
+class _CertainNaNs(NaNTracking):
+    """A stand-in may make the wrong choice, so a NaN passes one only if it is in every case."""
+
+    def __init__(self, choices: set[Hashable]) -> None:
+        self._choices = choices
+
+    def apply(self, node: Node, inputs: list[Tainted]) -> Sequence[Tainted]:
+        if _identity(node) not in self._choices:
+            return super().apply(node, inputs)
+        cases = [x.filled().taint for x in inputs[1:]] if node.name == "select_n" else []
+        taint = reduce(jnp.logical_and, cases) if cases else None
+        return [Tainted(value, taint) for value in node.bind([x.value for x in inputs])]

@@ -229,6 +229,9 @@ class _StepProxy(HandlerProxy):
             msg["infer"] = {key: value for key, value in msg["infer"].items() if key != "enumerate"}
             return True
 
+        if loop.context.decode_model is not None:
+            loop.context.decode_model()
+            raise Retrace(loop.context.assumptions)
         values = choices_of(msg["fn"])
         if values is None or mode.is_guide:
             raise ValueError(

@@ -176,3 +176,43 @@ def test_an_invalid_scale_has_no_density(scales):
     chain = at_level(CHAINS["walk"], 0)
     fast = sf.accelerate(model_of(chain, simulate(chain, 1, 1)), 1.0, 1.0)
     assert not np.isfinite(jax.jit(lambda *x: log_density(fast, x, {}, {})[0])(*scales))
+
+
+@pytest.mark.parametrize("wide", [1, 100, 3000])
+def test_a_last_state_keeps_a_narrow_direction_beside_a_wide_one(wide):
+    """Only the sum of two walks is observed, so their difference stays as wide as its prior."""
+    y = np.array([0.3, 0.1, 0.4, 0.2, 0.5])
+
+    def model():
+        noise = sample("noise", dist.Exponential())
+
+        def step(x, row):
+            x = sample("x", dist.Normal(x, row[0]).to_event(1))
+            return x, sample("y", dist.Normal(x.sum(), noise), obs=row[1])
+
+        x, _ = sf.scan(step, np.zeros(2), (np.r_[wide, [0.1] * 4], y))
+        sample("total", dist.Laplace(x.sum()), obs=9.0)
+
+    def expected(noise, z):
+        prior = 2 * (wide**2 + 0.01 * np.minimum.outer(*[np.arange(5)] * 2))
+        weights = np.linalg.solve(prior + noise**2 * np.eye(5), prior[-1])
+        of_sum, of_difference = prior[-1, -1] - weights @ prior[-1], prior[-1, -1]
+        covariance = (of_sum + of_difference * np.array([[1, -1], [-1, 1]])) / 4
+        total = weights @ y + (np.linalg.cholesky(covariance) @ z).sum()
+        root = np.linalg.cholesky(prior + noise**2 * np.eye(5))
+        evidence = stats.norm.logpdf(np.linalg.solve(root, y)).sum() - np.log(np.diag(root)).sum()
+        rest = stats.norm.logpdf(z).sum() + stats.laplace.logpdf(9, total) - noise
+        return evidence + rest
+
+    fast, z = sf.accelerate(model), np.array([0.2, -1.5])
+    value, (by_noise, by_z) = jax.jit(
+        jax.value_and_grad(
+            lambda noise, z: log_density(fast, (), {}, {"noise": noise, "x_last": z[:, None]})[0],
+            (0, 1),
+        )
+    )(0.1, z)
+    assert_allclose(value, expected(0.1, z), atol=2e-3)
+    assert_allclose(
+        by_z[1], (expected(0.1, z + [0, 0.01]) - expected(0.1, z - [0, 0.01])) / 0.02, atol=2e-3
+    )
+    assert_allclose(by_noise, (expected(0.101, z) - expected(0.099, z)) / 0.002, rtol=1e-2)

@@ -67,14 +67,30 @@ def test_a_nan_covariate_in_a_map_is_named():
             [0, 0.5, nan, 0.5, 2],
         ),
         ({"stop": lambda t, phi: t >= 3}, 0.5, [0, 0.5, nan, nan, nan]),
-        # At other values of `phi` these two would reach the gap, which is no reason to refuse them.
+        # At other values of `phi` these would reach the gap, which is no reason to refuse them.
         ({"stop": lambda t, phi: t * phi >= 3}, 1.0, [0, 1, nan, nan, nan]),
         ({"carried": lambda y, mean, phi: jnp.where(phi > 0, y, 1)}, -1.0, [0, -1, nan, -1, -1]),
+        (
+            {"carried": lambda y, mean, phi: jnp.where(phi > 0, y, jnp.nan_to_num(y))},
+            -1.0,
+            [0, -1, nan, 0, -4],
+        ),
     ],
 )
 def test_a_gap_that_reaches_none_is_no_error(options, phi, means):
     expected = np.nansum(stats.norm.logpdf(Y, means)) + stats.norm.logpdf(phi)
     assert_allclose(compiled(partial(autoregression, Y, **options), phi=phi), expected, rtol=1e-5)
+
+
+def test_no_callback_is_run_on_values_that_the_model_never_has():
+    seen = []
+
+    def model():
+        mean = sample("x", dist.Normal())
+        noted = lambda x: jax.pure_callback(lambda x: seen.append(x) or x, jnp.zeros(()), x)  # noqa: E731
+        sf.scan(lambda _, y: (None, sf.observe("y", dist.Normal(noted(mean)), y)), None, Y)
+
+    assert np.isfinite(compiled(model, x=2.0)) and set(map(float, seen)) == {2.0}
 
 
 def ragged(through, lengths):

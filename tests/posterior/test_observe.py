@@ -238,11 +238,3 @@ def test_a_mask_inside_a_partly_missing_event_still_applies(level):
         law = dist.MultivariateNormal(jnp.zeros((2, 3)), jnp.eye(3)).mask(mask[:, 0])
     found = log_density(lambda: sf.observe("y", law, y), (), {}, {})[0]
     assert_allclose(found, np.nansum(stats.norm.logpdf(y[mask])), rtol=1e-6)
-
-
-def test_categories_of_a_mixture_may_be_floats_with_gaps():
-    fn = dist.MixtureSameFamily(
-        dist.Categorical(np.array([0.5, 0.5])), dist.Categorical(np.array([[0.2, 0.8], [0.6, 0.4]]))
-    )
-    found = log_density(lambda: sf.observe("y", fn, np.array([1, np.nan, 0])), (), {}, {})[0]
-    np.testing.assert_allclose(found, np.log(0.6 * 0.4), rtol=1e-6)

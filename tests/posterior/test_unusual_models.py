@@ -245,3 +245,28 @@ def test_a_short_condition_is_refused_with_the_way_to_forecast():
 
     with pytest.raises(ValueError, match="'y' is conditioned on a series shorter.*`forecast`"):
         sf.Posterior(handlers.condition(model, {"y": Y}), {})
+
+
+def test_a_latent_may_have_a_support_of_its_own_and_the_model_may_return_anything():
+    class Even(dist.constraints.Constraint):
+        is_discrete = True
+
+        def __call__(self, x):
+            return x % 2 == 0
+
+        def tree_flatten(self):
+            return (), ((), {})
+
+    class Twice(dist.Distribution):
+        support = Even()
+
+        def log_prob(self, value):
+            return dist.Poisson(1.0).log_prob(value // 2)
+
+    def model():
+        mean = sample("mean", Twice())
+        sf.scan(lambda _, y: (None, sample("y", dist.Normal(mean), obs=y)), None, np.ones(2))
+        return {0: mean, "mean": mean}
+
+    terms = sf.Posterior(model, {"mean": np.array([2])}).log_likelihood()["y"]
+    np.testing.assert_allclose(terms, stats.norm.logpdf([[1, 1]], 2), rtol=1e-6)

@@ -105,6 +105,18 @@ def test_a_new_pickle_names_one_module_and_means_the_same(kind):
     assert_allclose(stored_again(posterior).log_likelihood()["y"].filled(0), expected, rtol=1e-5)
 
 
+class Labelled(sf.Posterior):
+    pass
+
+
+def test_subclasses_and_added_attributes_are_kept():
+    fast = sf.accelerate(models.level, Y)
+    posterior = Labelled(fast, {"scale": np.ones(2)}, Y)
+    fast.label, posterior.label = "model", "fit"
+    again = stored_again(posterior)
+    assert (type(again), again.label, stored_again(fast).label) == (Labelled, "fit", "model")
+
+
 def test_the_records_that_draws_may_hold_are_stored_likewise():
     status = sf.scan(lambda x, _: (x, None), 0, length=2, with_status=True)[2]
     records = sf.Buffer.empty(2, 0).append(7), status, sf.early_return(lambda: 3)()

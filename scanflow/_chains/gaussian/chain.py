@@ -13,19 +13,13 @@ from jax.scipy.linalg import solve_triangular
 
 from scanflow._chains.accelerator import Accelerator
 from scanflow._chains.chain import Inputs, LongTable
-from scanflow._chains.gaussian import recentring, riccati
+from scanflow._chains.gaussian import recentring
 from scanflow._chains.gaussian.evidence import log_evidence
 from scanflow._chains.gaussian.linear import NormalChain, scaled, without_dead
 from scanflow._chains.gaussian.square_root import KalmanFilter
 from scanflow._chains.gaussian.system import (
     System,
-    batch_first,
-    cholesky_rows,
-    given_own_step,
-    product,
     shifted,
-    states,
-    transposed,
 )
 from scanflow._chains.integrated import IntegratedChain
 from scanflow._chains.members import parted
@@ -84,6 +78,7 @@ class GaussianChain(NormalChain, IntegratedChain):
             raise Refusal(f"a later site reads the last state of '{self.names[0]}'")
 
     def compacted(self, context: Context, table: LongTable) -> "GaussianChain":
+        # Resetting the state at each member's first entry is affine too, so the proof still holds.
         return GaussianChain(table.loop)
 
     def total_evidence(self, context: Context, inputs: Inputs) -> Array:
@@ -98,9 +93,13 @@ class GaussianChain(NormalChain, IntegratedChain):
         replicates = model.signals
         if query is not None and query.kind == "one_step" and self.dependents:
             replicates = shifted(replicates, self._noise(inputs, self.key(query, "noise")))
-        last_state, message = self._last_state(context, model)
-        filter = KalmanFilter(model.system, model.values, replicates, model.constants, message)
-        filter.last_state = last_state
+        filter = KalmanFilter(model.system, model.values, replicates, model.constants)
+        accelerator, name = context.require(Accelerator), self.names[0]
+        if name in accelerator.last:  # later sites read the last state, so NUTS samples it
+            z = accelerator.at_this_step(
+                context, accelerator.last[name], self.last_state_shape, name
+            )
+            filter.last_state = filter.fix_last_state(z) + model.path[:, -1]
         return filter
 
     def _model(self, inputs: Inputs) -> _Model:
@@ -159,28 +158,6 @@ class GaussianChain(NormalChain, IntegratedChain):
             )
 
         return self.over_steps(inputs, at_step, jax.random.split(key, self.loop.length))
-
-    def _last_state(self, context: Context, model: _Model) -> tuple[Array | None, Array | None]:
-        """The last state, if later sites read it, and a message that holds the chain to it.
-
-        It is then a latent for NUTS: the filtered mean, plus the Cholesky factor of the filtered
-        covariance times standard normal coordinates.
-        """
-        accelerator, name = context.require(Accelerator), self.names[0]
-        if name not in accelerator.last:
-            return None, None
-        system, _ = given_own_step(model.system)
-        z = accelerator.at_this_step(context, accelerator.last[name], system.start.shape, name)
-        gains = riccati.solve(system)
-        root = transposed(cholesky_rows(riccati.covariances(system, gains)[:, :, -1]))
-        last = states(gains.transition, system.start)[:, -1] + product(root, z[:, None])[:, 0]
-        # The message is root^-1 (state - last), less the directions in which the state is known.
-        root, eye = batch_first(root), jnp.eye(len(last))
-        is_known = jnp.diagonal(root, 0, -2, -1)[..., None] == 0
-        rows = jnp.concatenate([jnp.broadcast_to(eye, root.shape), -last.T[..., None]], -1)
-        rows = jnp.where(is_known, 0, solve_triangular(root + is_known * eye, rows, lower=True))
-        # With this weight, the variance that is left is that of rounding.
-        return last + model.path[:, -1], rows / np.sqrt(jnp.finfo(last.dtype).eps)
 
 
 def _standardised(dependent: ScoredSite, form: NormalForm, rows: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ F w, and the message M that the later data send to the next state,
 
 which need only the posterior mean and covariance of w at each step: one more pass, forwards.
 
-Source: Cappé, Moulines and Rydén, Inference in Hidden Markov Models (2005), section 10.1.3.
+Source: Cappé, Moulines and Rydén, Inference in Hidden Markov Models (2005).
 """
 
 import jax
@@ -29,8 +29,11 @@ from scanflow._chains.gaussian.system import (
     times,
 )
 from scanflow._ir.trees import add_up
+from scanflow._predication.evaluate import run_if
 from scanflow._tuning import tuning
 from scanflow._types import Array
+
+_MOST_ROUNDING = 1e-4  # of a variance in the gradient, in units of the noise
 
 
 def log_evidence(system: System) -> Array:
@@ -130,18 +133,38 @@ def _with_gradient(system: System) -> tuple[Array, System]:
     inverse = 2 * jnp.eye(m, dtype=gram.dtype) - gram
     error, refined = times(inverse, overlap), times(inverse, spread.mT)
 
+    on_states = [on_state - times(on_noise, error) for on_state, on_noise in rows[:2]]
+    loadings = [x[..., :-1] for x in on_states]
+    # Where the rows read a narrow direction beside a wide one, the covariance has lost the former.
+    variances = jnp.diagonal(covariance, 0, -2, -1)[..., None, :]
+    largest = add_up((x**2 * variances).max() for x in loadings)
+    products = run_if(
+        largest * jnp.finfo(gram.dtype).eps > _MOST_ROUNDING,
+        lambda: _through_roots(loadings, moves[..., :-1], noise),
+        lambda: [times(x, covariance) for x in loadings],
+    )
+
     def slopes(part: int) -> Array:
         """-E[R w w'] for one part of `rows`. R acts first, so that large entries cancel exactly."""
-        on_state, on_noise = rows[part]
-        on_state -= times(on_noise, error)
-        on_covariance = jnp.pad(times(on_state[..., :-1], covariance), [(0, 0)] * 3 + [(0, 1)])
-        by_state = on_covariance + times(on_state, mean) * mean.mT
-        by_shocks = times(by_state, feedback.mT) + times(on_noise, refined)
+        by_state = jnp.pad(products[part], [(0, 0)] * 3 + [(0, 1)])
+        by_state += times(on_states[part], mean) * mean.mT
+        by_shocks = times(by_state, feedback.mT) + times(rows[part][1], refined)
         return -jnp.concatenate([by_shocks, by_state], -1)
 
     of_transition = times(found.messages[..., :-1].mT, slopes(1))
     of_start = -times(found.first[..., :-1].mT, first_residuals)[..., 0].T
     return value, System(batch_last(of_transition), batch_last(slopes(0)), of_start)
+
+
+def _through_roots(loadings: list[Array], matrices: Array, noise: Array) -> list[Array]:
+    """Each of `loadings` times the covariance of the state, from a square root of that."""
+
+    def step(root: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        wide = jnp.concatenate([times(row[0], root), row[1]], -1)
+        return jnp.linalg.qr(wide.mT, mode="r").mT, root
+
+    _, roots = lax.scan(step, jnp.zeros_like(matrices[0]), (matrices, noise))
+    return [times(times(x, roots), roots.mT) for x in loadings]
 
 
 @_with_gradient.defjvp

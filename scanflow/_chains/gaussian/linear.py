@@ -4,7 +4,7 @@ The user's step is a function of the point (state, values of the sites). Each si
 mean plus its scale times a shock, and the mean may read the state and other sites of the step.
 `linearise` differentiates all of that, and substitutes until everything is an affine row over
 (shocks, state, 1), as `system` defines them. That is exact for an affine step, and otherwise is the
-tangent at a point.
+tangent at a point, with each scale held at its value there.
 """
 
 from abc import abstractmethod

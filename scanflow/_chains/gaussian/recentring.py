@@ -1,14 +1,14 @@
 """Filtering a chain's deviations from a path near the data, so that a high level does not cancel.
 
-For any fixed path `p`, the deviations `x - p` are a chain with the same coefficients and the same
-likelihood. Only the constants change: from `c` to `A p[t] + c - p[t + 1]` in the transition, and
-from `h - y` to `H p[t] + h - y` in the residuals. With `p` from a first, rough filter these are as
-small as the noise. They are differences of large numbers, so they are computed with twice the
-working precision, by splitting each number into parts whose products and sums are exact.
+For any fixed path r, the deviations x - r are a chain with the same coefficients and the same
+likelihood. In the notation of `system`, only the constants change: from c to A r[t] + c - r[t + 1]
+in the transition, and from h - y to H r[t] + h - y in the residuals. With r from a first, rough
+filter these are as small as the noise. They are differences of large numbers, so they are computed
+with twice the working precision, by splitting each number into parts whose products and sums are
+exact.
 
 Sources: Dekker, A floating-point technique for extending the available precision (1971), for the
 products; Rump, Ogita and Oishi, Accurate floating-point summation (2008), for the sums.
-
 """
 
 from functools import partial

@@ -160,21 +160,6 @@ def solve(system: System) -> Gains:
     return _condition(system, future)
 
 
-def covariances(system: System, gains: Gains) -> Array:
-    """The posterior covariances of the states, with the start: `(d, d, T + 1, N)`."""
-    noise = product(system.transition[:, : system.shocks], gains.spread)
-    steps = gains.transition[:, :-1], product(noise, transposed(noise))
-
-    def step(covariance: Array, row: tuple[Array, Array]) -> Array:
-        return product(product(row[0], covariance), transposed(row[0])) + row[1]
-
-    zero = jnp.zeros_like(steps[1][:, :, 0])
-    if not tuning().prefers_depth:
-        return over_time(step, zero, steps)
-    _, path = lax.associative_scan(lambda a, b: (product(b[0], a[0]), step(a[1], b)), steps, axis=2)
-    return jnp.concatenate([zero[:, :, None], path], 2)
-
-
 def log_evidence(system: System) -> Array:
     """The log density of the residuals, less that of their noise at 0. Its derivatives are exact.
 

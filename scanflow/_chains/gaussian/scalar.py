@@ -10,7 +10,7 @@ and the next state is factor * x + offset plus noise. Nothing is subtracted from
 wide prior needs no square root. The evidence is computed afterwards, for all steps at once, from
 the residuals at the filtered mean. Every array has the shape `(T, N)`.
 
-Source: Durbin and Koopman, Time Series Analysis by State Space Methods (2012), section 2.2.
+Source: Durbin and Koopman, Time Series Analysis by State Space Methods (2012).
 """
 
 import jax.numpy as jnp
@@ -21,8 +21,8 @@ from scanflow._ir.trees import add_up
 from scanflow._types import Array
 
 
-def scalar_filter(system: System) -> tuple[Array, Array]:
-    """The log evidence, as `evidence.log_evidence`, and the filtered path: `(1, T + 1, N)`."""
+def scalar_filter(system: System) -> tuple[Array, Array, Array]:
+    """The log evidence, the filtered path `(1, T + 1, N)`, and the last state's variance `(N,)`."""
     system, log_jacobian = given_own_step(system)
     *shocks, factor, offset = system.transition[0]
     loadings, constants = system.residuals[:, -2], system.residuals[:, -1]
@@ -38,9 +38,14 @@ def scalar_filter(system: System) -> tuple[Array, Array]:
         ), moments
 
     start = system.start[0], jnp.zeros_like(system.start[0])
-    (last, _), (mean, variance) = lax.scan(step, start, (factor, offset, noise, curvature, slope))
+    rows = factor, offset, noise, curvature, slope
+    (last, last_variance), (mean, variance) = lax.scan(step, start, rows)
     pull = (curvature * mean + slope) / (1 + curvature * variance)
     path = mean - variance * pull
     of_state = variance * pull**2 + jnp.log(1 + curvature * variance)
     deviance = ((loadings * path + constants) ** 2).sum(0) + of_state
-    return log_jacobian - deviance.sum() / 2, jnp.concatenate([path, last[None]])[None]
+    return (
+        log_jacobian - deviance.sum() / 2,
+        jnp.concatenate([path, last[None]])[None],
+        last_variance,
+    )

@@ -4,18 +4,19 @@ No covariance or information matrix is formed, since that would square a conditi
 float32 a wide prior beside precise data would then lose all accuracy.
 
 Forwards, a normal distribution is a mean and a root, with covariance `root @ root.T`. To observe a
-residual with the loading a = root' r, the root is given one more column for the unit noise, and is
-reflected until (a, 1) lies along a single column. That column is now known, and is dropped. The
-reflections pivot on the largest entry, so a direction 10^6 times as wide as another spoils neither.
+residual whose row has the slopes r, let a = root' r. The root is given one more column for the unit
+noise, and is reflected until (a, 1) lies along a single column. That column is now known, and is
+dropped. The reflections pivot on the largest entry, so a direction 10^6 times as wide as another
+spoils neither.
 
 Backwards, the data after a step are summarised by a *message*: d residuals of the next state. Each
 step stacks its own residuals, that message through its transition, and the prior of its shocks, and
 factorises those rows over (shocks, state, 1):
 
-                  shocks  state  1
-    R of the QR = [ F1     F2    f ]    m rows: the shocks given the state, F (e, x, 1) ~ N(0, I)
-                  [ 0      M     g ]    d rows: the message to the step before
-                  [ 0      0     u ]    what no path explains
+              shocks  state  1
+    Q' rows = [ S1     S2    s ]    m rows: the shocks given the state, S (e, x, 1) ~ N(0, I)
+              [ 0      M     g ]    d rows: the message to the step before
+              [ 0      0     u ]    what no path explains
 
 The two passes together give the two-filter smoother. The first m rows alone give the posterior as a
 Markov chain that runs forwards, from which `posterior_path` draws.
@@ -30,9 +31,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from scanflow._chains.gaussian.scalar import scalar_filter
 from scanflow._chains.gaussian.system import (
     System,
     applied,
@@ -43,7 +46,7 @@ from scanflow._chains.gaussian.system import (
     states,
     times,
 )
-from scanflow._chains.queries import Filter, at_every_step
+from scanflow._chains.queries import Filter, at_every_step, forward
 from scanflow._types import Array, Key
 
 
@@ -56,9 +59,14 @@ class Normal(NamedTuple):
         return Normal(times(rows[:, :-1], self.mean) + rows[:, -1], times(rows[:, :-1], self.root))
 
 
+def _root(square: Array) -> Array:
+    """The square root, with a derivative of 0 at 0."""
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
 def _reflected(root: Array, row: Array) -> tuple[Array, Array]:
     """`root` times the Householder reflection that puts `row` along one axis, and that axis."""
-    pivot, norm = jnp.argmax(jnp.abs(row)), jnp.linalg.norm(row)
+    pivot, norm = jnp.argmax(jnp.abs(row)), _root((row**2).sum())
     mirror = row.at[pivot].add(jnp.sign(row[pivot]) * norm) / jnp.where(norm > 0, norm, 1)
     half_square = jnp.maximum(jnp.abs(mirror[pivot]), 1)  # of the mirror's length
     return root - jnp.outer(times(root, mirror), mirror) / half_square, pivot
@@ -86,11 +94,28 @@ def _as_square(root: Array) -> Array:
     return lax.scan(step, root, length=len(root))[1].T
 
 
+def _cholesky(root: Array) -> Array:
+    """The Cholesky factor of `root @ root.T`, by Gram-Schmidt on the rows of `root`.
+
+    A coordinate that those before it determine, but for rounding, gets a column of zeros.
+    """
+    floor = 64 * jnp.finfo(root.dtype).eps * _root((root**2).sum(1))
+
+    def step(rest: Array, j: Array) -> tuple[Array, Array]:
+        norm = _root((rest[j] ** 2).sum())
+        is_known = norm <= floor[j]
+        direction = jnp.where(is_known, 0, rest[j]) / jnp.where(is_known, 1, norm)
+        column = times(rest, direction) * (jnp.arange(len(root)) >= j)
+        return rest - jnp.outer(column, direction), column
+
+    return lax.scan(step, root, jnp.arange(len(root)))[1].T
+
+
 class Backward(NamedTuple):
     """The backward pass. All but `first` have the leading axes `(T, N)`."""
 
     future: Array  # (d, m + d + 1): the message to the next state, through the transition
-    factor: Array  # (m, m + d + 1): the rows [F1, F2, f]
+    factor: Array  # (m, m + d + 1): the rows [S1, S2, s]
     messages: Array  # (d, d + 1): the message to the next state
     first: Array  # (N, d, d + 1): the message to the first state
     unexplained: Array  # u
@@ -146,16 +171,37 @@ class KalmanFilter(Filter):
         values: The chain's sites as affine rows, `(m, m + d + 1, T, N)`.
         replicates: New draws of the observations as affine rows, with their noise in the constant.
         constants: `(p, T, N)`: the log density of each observation's noise at 0.
-        last: As in `backward`.
+
     """
 
-    def __init__(
-        self, system: System, values: Array, replicates: Array, constants: Array, last: Array | None
-    ) -> None:
-        self._system, self._values, self._last = system, values, last
+    def __init__(self, system: System, values: Array, replicates: Array, constants: Array) -> None:
+        self._system, self._values = system, values
+        self._last: Array | None = None  # as in `backward`
         self.steps = batch_first(system.transition), batch_first(values)
         rows = batch_first(system.residuals), batch_first(replicates)
         self.observations = (*rows, jnp.moveaxis(constants, 0, -1))
+
+    def fix_last_state(self, z: Array) -> Array:
+        """Hold the last state at its filtered mean plus its Cholesky factor times `z`, `(d, N)`.
+
+        The result is that state. Smoothing and draws are then given it, too.
+        """
+        if len(z) == 1:
+            _, path, variance = scalar_filter(self._system)
+            mean, factor = path[:, -1].T, _root(variance)[:, None, None]
+        else:
+            mean, root = forward(self)[0]
+            factor = jax.vmap(_cholesky)(root)
+        last = mean[..., None] + times(factor, z.T[..., None])
+        # The message is factor^-1 (state - last), less the directions in which the state is known.
+        eye = jnp.broadcast_to(jnp.eye(len(z)), factor.shape)
+        is_known = jnp.diagonal(factor, 0, -2, -1)[..., None] == 0
+        rows = solve_triangular(
+            factor + is_known * eye, jnp.concatenate([eye, -last], -1), lower=True
+        )
+        # With this weight, the variance that is left is that of rounding.
+        self._last = jnp.where(is_known, 0, rows) / np.sqrt(jnp.finfo(last.dtype).eps)
+        return last[..., 0].T
 
     def init(self) -> Normal:
         start = self._system.start.T
@@ -186,9 +232,9 @@ class KalmanFilter(Filter):
     def draw(self, belief: Normal, key: Key) -> Array:
         return belief.mean + times(belief.root, jax.random.normal(key, belief.mean.shape))
 
-    def simulate(self, point: Array, observation: tuple[Array, ...], key: Key) -> Array:
+    def simulate(self, w: Array, observation: tuple[Array, ...], key: Key) -> Array:
         _, row, _ = observation
-        return times(row[:-1], point) + row[-1]
+        return times(row[:-1], w) + row[-1]
 
     def sample(self, key: Key | None) -> Array:
         shocks, path = posterior_path(self._system, self._last, key)

@@ -6,16 +6,19 @@ coordinates. In the usual notation
     x[t + 1] = B e[t] + A x[t] + c
     y[t]     = G e[t] + H x[t] + h + noise with covariance L L'
 
-where every coefficient may differ between steps, and the first state is known. A prior on it is
-just a shock of the first step. A `System` holds these equations as *affine rows*: matrices that act
-on the vector (e, x, 1). The transition is [B, A, c]. The residuals are L^-1 [G, H, h - y], and each
-of them is observed to be 0 with unit noise. A dead site has rows of zeros, which say nothing.
+where every coefficient may differ between steps, and the first state is the loop's `init`, which
+is known: if it is sampled before the loop, NUTS keeps it. A wide scale at the first step is how a
+model puts a prior on the start and has that integrated out too.
+
+A `System` holds these equations as *affine rows*: matrices that act on the vector (e, x, 1). The
+transition is [B, A, c]. The residuals are L^-1 [G, H, h - y], and each of them is observed to be 0
+with unit noise. A dead site has rows of zeros, which say nothing.
 
 The matrix axes come first, followed by T steps and N independent members, so that XLA vectorises
 over those two. The recursions on a `System` are:
 
     square_root   the filter and the backward pass, accurate in float32; they answer all queries
-    scalar        the evidence of a state with one coordinate
+    scalar        the filter for a state with one coordinate
     riccati       the backward pass where it must be differentiated, or run in parallel over time
     evidence      the choice among those for the log density, and its gradient
 """
@@ -143,6 +146,7 @@ def given_own_step(system: System) -> tuple[System, Array]:
     residuals into it until they no longer read that shock, and the row that results defines the new
     shock. No large numbers are subtracted, however precise the data. The residuals that are left
     read the state alone. The second result is the log Jacobian, which the evidence must add.
+    The system must have no `slope`.
     """
     columns = np.arange(system.transition.shape[1]).reshape(-1, 1, 1)
 

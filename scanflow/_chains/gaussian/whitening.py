@@ -6,15 +6,16 @@ the step is taken as affine and the log densities of the dependents as quadratic
 
     shocks[t] = feedback[t] @ (state[t], 1) + spread[t] @ z[t]
 
-for standard normal z. NUTS samples z, and the real step runs on those shocks. Each shock depends
-only on its own z and earlier ones, so the map is a bijection with the log Jacobian
--sum(log_precisions) / 2, however poor the approximation is. A poor one only mixes slowly.
+for standard normal z. NUTS samples z, and the real step runs on those shocks. A step's shocks read
+only the z of earlier steps and, through the triangular `spread`, its own. So the map is a bijection
+with the log Jacobian -sum(log_precisions) / 2, however poor the approximation is. A poor one only
+mixes slowly, as where a density is not log-concave: negative curvature is then left out.
 
 Paths have the shape `(T, coordinates, N)`, and systems are laid out as in `system`.
 
-Sources: Durbin and Koopman, Time Series Analysis by State Space Methods (2012), section 10.6, for
-the approximation; Osmundsen, Kleppe and Liesenfeld, Importance sampling-based transport map
-Hamiltonian Monte Carlo for Bayesian hierarchical models (2021), for its use as coordinates.
+Sources: Durbin and Koopman, Time Series Analysis by State Space Methods (2012), for the
+approximation; Osmundsen, Kleppe and Liesenfeld, Importance sampling-based transport map Hamiltonian
+Monte Carlo for Bayesian hierarchical models (2021), for its use as coordinates.
 """
 
 from collections.abc import Sequence
@@ -193,6 +194,7 @@ class Whitening(NormalChain):
     def _from_the_start(self, inputs: Inputs, anchor: Anchor) -> Anchor:
         """Until a member's first live step its state is known, so it is expanded around that."""
         exits, start = self.loop.exits, self.start(inputs)
+        # A state that only holds values of the sites keeps the anchor's own first point.
         if self._copies_its_sites and not exits.masks:
             return anchor
         if not exits.skips:
@@ -228,6 +230,7 @@ class Whitening(NormalChain):
         # Only the coordinates of the point that a density reads are differentiated.
         is_read = [var in read for var in [*(x.old for x in self.state), *self.latent_inputs]]
         sizes = [split.size for split in [*self.members.leaves, *self.members.latents]]
+        # A chain without a state has one dummy coordinate, before the sites' values.
         columns = np.flatnonzero(np.repeat(is_read, sizes)) + (not self.state)
 
         def at_step(row: Row, here: Anchor) -> tuple[Array, Array, Array]:
@@ -247,6 +250,7 @@ class Whitening(NormalChain):
             return step.transition, residuals, product(slope[None], offset)
 
         transition, residuals, slope = self.over_steps(inputs, at_step, anchor)
+        # The gains do not depend on the first state, so any will do.
         return System(transition, residuals, self.origin[: self.state_size], slope)
 
     def _aimed(self, row: Row, point: Array, target: Array) -> Array:
@@ -273,6 +277,7 @@ class Whitening(NormalChain):
         """The path of the real step on the shocks that `z` stands for, and the last state."""
         offsets = product(gains.spread, z[:, None])[:, 0] + gains.feedback[:, -1]
         if damping is not None:
+            # At z = 0 the shocks are one Newton step from the anchor's. Take only part of it.
             newton = applied(gains.feedback, anchor.before.swapaxes(0, 1))
             offsets -= (1 - damping) * (newton - anchor.shocks.swapaxes(0, 1))
         news = [leaf.new for leaf in self.state]
@@ -300,7 +305,11 @@ class Whitening(NormalChain):
 
 
 class _CompactWhitening(Whitening):
-    """The chain of a padded loop in its long table. The two must be the very same map."""
+    """The chain of a padded loop in its long table. The two must be the very same map.
+
+    So it gathers the padded anchor at the live entries. It needs no `_from_the_start`, since at a
+    member's first entry the long loop's step reads the true start in place of the state.
+    """
 
     def __init__(self, padded: Whitening, table: LongTable) -> None:
         super().__init__(table.loop)
