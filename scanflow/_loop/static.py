@@ -42,7 +42,8 @@ def solve_static(loop: Loop, args: LoopArgs, log: Log) -> tuple[Loop, LoopArgs]:
     unknown = unknown_values(loop, traced_inputs(loop, args, limit), limit // loop.length)
     if exits.running in unknown:
         log.declined["find the exits while tracing"] = (
-            f"they depend on a latent or a traced value, or on more than {limit} numbers"
+            "they depend on a latent or another traced value, such as a row of an outer loop, or "
+            "on very large data"
         )
     solved = [leaf for leaf in loop.leaves if leaf.old not in unknown]
     if not solved:
