@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--compile-quickly",
         action="store_true",
-        help="turn XLA's optimisations off, which halves the time of most tests",
+        help="turn XLA's optimisations off, since most tests run a program only once",
     )
 
 
