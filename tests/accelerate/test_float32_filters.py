@@ -216,3 +216,28 @@ def test_a_last_state_keeps_a_narrow_direction_beside_a_wide_one(wide):
         by_z[1], (expected(0.1, z + [0, 0.01]) - expected(0.1, z - [0, 0.01])) / 0.02, atol=2e-3
     )
     assert_allclose(by_noise, (expected(0.101, z) - expected(0.099, z)) / 0.002, rtol=1e-2)
+
+
+@pytest.mark.slow
+def test_nuts_beside_a_direction_that_no_data_narrow(optimised):
+    y, grid = np.random.default_rng(0).normal(0, 0.3, 30), np.linspace(0.05, 1, 96)
+
+    def model():
+        noise = sample("noise", dist.Uniform(0.05, 1))
+
+        def step(x, row):
+            x = sample("x", dist.Normal(x, row[0]).to_event(1))
+            return x, sample("y", dist.Normal(x.sum(), noise), obs=row[1])
+
+        sf.scan(step, np.zeros(2), (np.r_[3000, [0.1] * 29], y))
+
+    # The first level is all but flat, so only the differences of the data tell of the noise.
+    differences = np.diff(np.eye(30), axis=0)
+    covariances = (0.02 * np.eye(29) + x**2 * differences @ differences.T for x in grid)
+    weights = special.softmax(
+        [stats.multivariate_normal.logpdf(np.diff(y), cov=x) for x in covariances]
+    )
+    mean = weights @ grid
+    draws = fit(NUTS(sf.accelerate(model))).get_samples()
+    assert set(draws) == {"noise"}
+    assert_moments(draws["noise"], mean, np.sqrt(weights @ (grid - mean) ** 2))
