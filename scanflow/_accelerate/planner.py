@@ -12,6 +12,7 @@ is then traced with the method applied to the rest, and each loop either proves 
 refuses. The reasons for refusals are kept for `explain`.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -236,16 +237,18 @@ class _Planner:
         chains = {first: own for first, (own, _) in findings.chains.items() if first in names}
         with _differentiating():
             found = anchor.find_anchors(self._model, self._with(names, "whiten"), info, chains)
+        if found is None:
+            for name in itertools.chain(*chains.values()):
+                self._refuse(name, "whiten", anchor.NOT_FOUND)
+            return
         anchors: dict[str, Anchor] = {}
         for first, members in chains.items():
-            reason: str | None = anchor.NOT_FOUND
-            if found is not None:
-                is_demanded = any(self._requests[name] for name in members)
-                reason = None if is_demanded else anchor.reason_not_to_whiten(found[first])
-            if found is not None and reason is None:
+            is_demanded = any(self._requests[name] for name in members)
+            if not is_demanded and (reason := anchor.reason_not_to_whiten(found[first])):
+                for name in members:
+                    self._refuse(name, "whiten", reason)
+            else:
                 anchors[first] = found[first].path
-            for name in members if reason else ():
-                self._refuse(name, "whiten", str(reason))
         whitened = [name for first in anchors for name in chains[first]]
         self.plan = replace(self._with(whitened, "whiten"), anchors=anchors)
 

@@ -29,12 +29,11 @@ def compiled(fn: Callable[[], T]) -> T:
     if jax_internals.is_staging():
         return fn()
     jaxpr, template = trace_arrays(fn)
-    constants = jax_internals.open_jaxpr(jaxpr)[1]
-    equations = jax_internals.open_jaxpr(jaxpr)[0].eqns
+    body, constants = jax_internals.open_jaxpr(jaxpr)
     # A light program is compiled with few optimisations, unless it has a `while`. Under those
     # options a rejection sampler can evaluate its test twice with different rounding, and give -1.
-    is_light = sum(map(cost_of, equations)) < tuning().worth_optimising and not any(
-        inner.primitive.name == "while" for eqn in equations for inner in nested_equations(eqn)
+    is_light = sum(map(cost_of, body.eqns)) < tuning().worth_optimising and not any(
+        inner.primitive.name == "while" for eqn in body.eqns for inner in nested_equations(eqn)
     )
     is_transformed = any(map(jax_internals.is_tracer, constants))
     # JAX does not accept compiler options under `grad`.

@@ -44,9 +44,8 @@ class TracedRun(NamedTuple, Generic[T]):
     """A run's result, with the values that the padding check needs."""
 
     result: T
-    densities_and_drawn: dict[
-        str, tuple[Traced, Traced]
-    ]  # each site's density, and the entries that it drew
+    # Each site's density, and the entries that it drew.
+    densities_and_drawn: dict[str, tuple[Traced, Traced]]
     stale: list[tuple[Traced, Traced]]  # each series of observations, and where it was ignored
     series: dict[str, list[Traced]]  # as in `Keep`
 

@@ -63,9 +63,8 @@ def _check(holds: Mask, message: str, *arguments: Any) -> None:
 class _Function(NamedTuple):
     """What tracing the function gives. Each `return_if`, and the final return, is a branch."""
 
-    branches: OrderedDict[
-        str, BranchResult
-    ]  # the returns that have a value, by label; JAX would sort a plain dict
+    # The returns that have a value, by label. JAX would sort a plain dict.
+    branches: OrderedDict[str, BranchResult]
     returns: list[Exit]
     sites: list[Site]
     loop_exits: list[Exit]

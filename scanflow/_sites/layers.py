@@ -196,8 +196,6 @@ def unwrapped(fn: Distribution) -> Distribution:
 class NoSampler(NotImplementedError):
     """A site must be drawn, but its distribution has no `sample` method."""
 
-    pass
-
 
 def require_sampler(name: str, fn: Distribution) -> None:
     kind = type(unwrapped(fn))

@@ -9,8 +9,8 @@ it happens while tracing, with arbitrary stand-ins for the traced values. A NaN 
 only if no traced predicate or index could change whether it reaches the density.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -107,32 +107,34 @@ def _raise_if_from_data(context: Context, sites: Callable[[], Sequence[Site]]) -
         if id(value) in names or (np.ndim(value) and not isinstance(value, jax.Array))
         if not jax_internals.is_tracer(value) and is_float(var) and np.isnan(value).any()
     }
-    for source, what in sources.items():
-        for name, entries in _reached(graph, source, found).items():
-            if entries.any():
-                raise ValueError(
-                    f"{what} has gaps, and the NaN at one of them reaches the density of site "
-                    f"'{name}' at entry {np.argwhere(entries)[0].tolist()}. {REMEDY}"
-                )
+    for source, name, entries in _reached(graph, sources, found):
+        if entries.any():
+            raise ValueError(
+                f"{sources[source]} has gaps, and the NaN at one of them reaches the density of "
+                f"site '{name}' at entry {np.argwhere(entries)[0].tolist()}. {REMEDY}"
+            )
 
 
-def _reached(graph: Graph, source: Var, densities: list[tuple[str, Var]]) -> dict[str, np.ndarray]:
-    """For each site, the entries whose density the NaNs of `source` certainly reach."""
+def _reached(
+    graph: Graph, sources: Iterable[Var], densities: list[tuple[str, Var]]
+) -> Iterator[tuple[Var, str, np.ndarray]]:
+    """For each source and site, the entries whose density the source's NaNs certainly reach."""
     traced, targets = graph.without_tracers()[1], [var for _, var in densities]
     if traced and not all(node.runs_dead for node in ancestry(targets)[0]):
-        return {}  # a callback or a while loop may not be run on stand-ins
+        return  # a callback or a while loop may not be run on stand-ins
     choices = _TracedChoices()
     choices.run(graph, dict.fromkeys(traced, frozenset(["traced"])), targets)
 
-    def track() -> list[Mask]:
+    def track(source: Var) -> list[Mask]:
         given = {var: Tainted(_stand_in(var)) for var in traced}
         given[source] = Tainted(graph.constants[source], jnp.isnan(graph.constants[source]))
         return [x.filled().taint for x in _CertainNaNs(choices.found).run(graph, given, targets)]
 
-    with jax_internals.right_now():
-        return {
-            name: np.asarray(x) for (name, _), x in zip(densities, compiled(track), strict=True)
-        }
+    for source in sources:
+        with jax_internals.right_now():
+            taints = list(map(np.asarray, compiled(partial(track, source))))
+        for (name, _), entries in zip(densities, taints, strict=True):
+            yield source, name, entries
 
 
 def _stand_in(var: Var) -> Array:

@@ -99,8 +99,6 @@ class TooManySwitches(Exception):
 class _NewSwitch(Exception):
     """Restarts the search, which has met a switch that it did not know of."""
 
-    pass
-
 
 class Update(Protocol):
     """The step's graph, the state's leaves, and fixed values that include their initial ones."""

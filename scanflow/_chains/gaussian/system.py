@@ -97,11 +97,11 @@ def repeat(step: Callable, state: S, count: int) -> tuple[S, Any]:
     """`lax.scan` over `range(count)`, unrolled if that is short."""
     if count > tuning().most_unrolled:
         return lax.scan(step, state, jnp.arange(count))
-    evaluated = []
+    results = []
     for i in range(count):
         state, result = step(state, i)
-        evaluated.append(result)
-    return state, jax.tree.map(lambda *parts: jnp.stack(parts), *evaluated)
+        results.append(result)
+    return state, jax.tree.map(lambda *parts: jnp.stack(parts), *results)
 
 
 def cholesky_rows(gram: Array) -> Array:
