@@ -3,6 +3,7 @@
 from scanflow import _stored  # noqa: F401  (it says how objects are pickled)
 from scanflow._accelerate.planner import accelerate
 from scanflow._explain import explain
+from scanflow._fit.fit import fit
 from scanflow._posterior.posterior import Posterior
 from scanflow._primitives.buffer import Buffer
 from scanflow._primitives.cond import cond, switch
@@ -28,6 +29,7 @@ __all__ = [
     "early_return",
     "explain",
     "filter",
+    "fit",
     "live",
     "map",
     "observe",

@@ -61,7 +61,7 @@ def _reduce(stored: Any) -> tuple:
         return restore, (FORMAT, "Accelerated", data | {"plan": plan}), added
     if isinstance(stored, Posterior):
         subclass = None if type(stored) is Posterior else type(stored)
-        added = _without(vars(stored), "_contents", "_info")
+        added = _without(vars(stored), "_contents", "_info", "diagnostics")
         return restore, (FORMAT, "Posterior", stored._contents._asdict(), subclass), added
     data = dict(vars(stored)) if isinstance(stored, Buffer) else stored._asdict()
     return restore, (FORMAT, type(stored).__name__, data)

@@ -34,6 +34,7 @@ from scanflow._chains.accelerator import Acceleration, Anchor
 from scanflow._chains.gaussian.whitening import Progress
 from scanflow._compat.jax_internals import QUICK_TO_COMPILE
 from scanflow._compat.numpyro_internals import Message
+from scanflow._ir.staged import Staged
 from scanflow._sites.record import full_shape
 from scanflow._trace import density
 from scanflow._trace.model_info import Model, ModelInfo
@@ -95,27 +96,26 @@ def find_anchors(
         }
         fast = partial(accelerated.run, model, replace(plan, anchors=anchors, damping=damping))
         seeded = handlers.seed(handlers.substitute(fast, substitute_fn=held), 0)
-        energy, run = density.potential(seeded, zeros | point)
+        energy, run, _ = density.potential(seeded, zeros | point)
         return energy, {name: value for name, value in run.outputs if name in chains}
 
+    kind = jnp.result_type(float)
+    blank = jax.tree.map(
+        lambda x: np.zeros(x.shape, x.dtype), {name: info.outputs[name].path for name in chains}
+    )
+    examples = np.zeros(ends[-1:].sum(), kind), blank, np.zeros((), kind)
     # It runs some hundreds of times, so compiling is most of its cost.
-    compiled = jax.jit(
-        jax.value_and_grad(potential, has_aux=True), compiler_options=QUICK_TO_COMPILE
+    compiled = Staged(jax.value_and_grad(potential, has_aux=True), *examples).compiled(
+        QUICK_TO_COMPILE
     )
 
     def evaluate(flat: np.ndarray, anchors: dict[str, Anchor], damping: float) -> _Point:
-        kind = jnp.result_type(float)
-        (energy, progress), gradient = jax.device_get(
-            compiled(flat.astype(kind), anchors, np.asarray(damping, kind))
-        )
+        (energy, progress), gradient = compiled(flat.astype(kind), anchors, np.array(damping, kind))
         merit = energy - sum(x.log_precisions.sum() for x in progress.values()) / 2
         if not np.isfinite(merit):
             energy = merit = np.inf
         return _Point(float(energy), gradient.astype(float), float(merit), progress)
 
-    blank = jax.tree.map(
-        lambda x: np.zeros(x.shape, x.dtype), {name: info.outputs[name].path for name in chains}
-    )
     random = np.random.default_rng(0)
     for attempt in range(_STARTS):
         flat = random.uniform(-2, 2, ends[-1:].sum()) * (attempt > 0)

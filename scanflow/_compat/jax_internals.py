@@ -1,6 +1,6 @@
 """The parts of JAX that carry no promise of stability."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -28,10 +28,13 @@ _HIGH_LEVEL = "call_hi_primitive"
 BODY_PARAMETER = {"scan": "jaxpr", "cond": "branches", "remat2": "jaxpr"}
 
 
+# Before JAX 0.11, XLA has an older code generator that is twice as quick, and as good.
+QUICK_EMITTER: dict[str, object] = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
 # Options for a program that takes longer to compile than to run.
 QUICK_TO_COMPILE: dict[str, object] = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):  # its older code generator is twice as quick
-    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
+QUICK_TO_COMPILE |= QUICK_EMITTER
 
 
 def current_trace() -> Trace:
@@ -246,51 +249,76 @@ def as_function(body: Jaxpr) -> Callable[..., list[Array]]:
     return scanflow
 
 
-class Incomparable(Exception):
-    """A jaxpr has no fingerprint, because it holds something that cannot be compared safely."""
+def value_of(literal: Literal) -> Any:
+    """A literal's value, with the dtype that its equation sees."""
+    kind: Any = literal.aval
+    return np.asarray(literal.val, kind.dtype) if isinstance(kind.dtype, np.dtype) else literal.val
 
 
-def fingerprint(body: Jaxpr, with_derivatives: bool) -> Hashable:
+class _Incomparable(Exception):
+    """A jaxpr holds something that cannot be compared safely."""
+
+
+def fingerprint(
+    body: Jaxpr,
+    with_derivatives: bool,
+    place_of: Callable[[object], int | None] = lambda value: None,
+    inside: Container[str] = (),
+) -> tuple | None:
     """Return a key that two jaxprs share only if they compute the same function of their constants.
 
-    With `with_derivatives`, their derivatives must agree too. Raises `Incomparable` if there is no
-    such key.
+    With `with_derivatives`, their derivatives must agree too. The result is None if there is no
+    such key. A number that has a `place_of` counts as the argument at that place, in `body` itself
+    and in the bodies of the primitives named by `inside`.
     """
-    jaxpr, _ = open_jaxpr(body)
-    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
-    def of_array(value: object) -> Hashable:
+    def of_array(value: Any, is_lifted: bool) -> Hashable:
+        if is_lifted and (place := place_of(value)) is not None:
+            return "argument", place
         if is_tracer(value) or jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.extended):
-            raise Incomparable
-        return jax.typeof(value), np.asarray(value).tobytes()
+            raise _Incomparable
+        return np.shape(value), np.asarray(value).tobytes()
 
-    def of_atom(atom: Atom) -> Hashable:
-        return of_array(atom.val) if isinstance(atom, Literal) else numbers[atom]
-
-    def of_parameter(value: object) -> Hashable:
+    def of_parameter(value: object, is_lifted: bool) -> Hashable:
         if isinstance(value, (core.Jaxpr, core.ClosedJaxpr)):
-            return fingerprint(value, with_derivatives), *map(of_array, open_jaxpr(value)[1])
+            constants = (of_array(x, is_lifted) for x in open_jaxpr(value)[1])
+            return of_jaxpr(value, is_lifted), *constants
         if isinstance(value, (tuple, list)):
-            return tuple(map(of_parameter, value))
+            return tuple(of_parameter(x, is_lifted) for x in value)
         try:
             hash(value)
         except TypeError:
-            raise Incomparable from None
+            raise _Incomparable from None
         return type(value), value
 
-    parts: list[Hashable] = [var.aval for var in numbers]
-    for eqn in jaxpr.eqns:
-        params: Any = eqn.params
-        # A custom rule is a closure, which can be neither compared nor safely kept.
-        if eqn.effects or (eqn.primitive.name in CUSTOM_DERIVATIVE and with_derivatives):
-            raise Incomparable
-        if eqn.primitive.name in CUSTOM_DERIVATIVE:
-            params = {"body": called_body(eqn)}
-        settings = tuple((name, of_parameter(value)) for name, value in params.items())
-        parts.append((eqn.primitive, settings, eqn.ctx, *map(of_atom, eqn.invars)))
-        for var in eqn.outvars:
-            numbers[var] = len(parts), eqn.outvars.index(var)  # type: ignore[assignment]
-    return *parts, *map(of_atom, jaxpr.outvars)
+    def of_jaxpr(body: Jaxpr, is_lifted: bool) -> tuple:
+        jaxpr, _ = open_jaxpr(body)
+        numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+        def of_atom(atom: Atom) -> Hashable:
+            if isinstance(atom, Literal):
+                return atom.aval, of_array(value_of(atom), is_lifted)
+            return numbers[atom]
+
+        parts: list[Hashable] = [var.aval for var in numbers]
+        for eqn in jaxpr.eqns:
+            name, params = eqn.primitive.name, dict(eqn.params)
+            # A custom rule is a closure, which can be neither compared nor safely kept.
+            if eqn.effects or (name in CUSTOM_DERIVATIVE and with_derivatives):
+                raise _Incomparable
+            if name in CUSTOM_DERIVATIVE:
+                params = {"body": called_body(eqn)}
+            lifts = is_lifted and name in inside
+            settings = tuple((key, of_parameter(value, lifts)) for key, value in params.items())
+            parts.append((eqn.primitive, settings, eqn.ctx, *map(of_atom, eqn.invars)))
+            for position, var in enumerate(eqn.outvars):
+                numbers[var] = len(parts), position  # type: ignore[assignment]
+        return *parts, *map(of_atom, jaxpr.outvars)
+
+    try:
+        return of_jaxpr(body, True)
+    except _Incomparable:
+        return None
 
 
 def define_primitive(

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from numpyro import handlers, primitives
+from numpyro import handlers, primitives, util
 from numpyro.distributions import Distribution, MaskedDistribution, biject_to, constraints
-from numpyro.infer import MCMC, initialization
+from numpyro.infer import MCMC, hmc_util, initialization
 from numpyro.infer import util as infer_util
 
 from scanflow._types import Array
@@ -150,6 +150,37 @@ def enumerated_trace(model: Callable[[], object], plate_rank: int) -> None:
     funsor = importlib.import_module("numpyro.contrib.funsor")
     with funsor.plate_to_enum_plate():
         funsor.trace(funsor.enum(funsor.config_enumerate(model), -plate_rank - 1)).get_trace()
+
+
+def summed_log_density(model: Callable[[], object], plate_rank: int) -> Array:
+    """The log density with the discrete latents summed out, as NUTS computes it."""
+    funsor = importlib.import_module("numpyro.contrib.funsor")
+    enumerated = funsor.enum(funsor.config_enumerate(model), -plate_rank - 1)
+    return funsor.log_density(enumerated, (), {}, {})[0]
+
+
+def require_plates(trace: Mapping[str, Message]) -> None:
+    """Raise if a batch axis has no plate, since funsor would not sum over it correctly."""
+    util._validate_model(trace, plate_warning="error")
+
+
+def nuts_transition(
+    leapfrog: Callable[[Array, tuple], tuple], state: tuple, step: Array, depth: tuple, key: Array
+) -> hmc_util.TreeInfo:
+    """Build one tree of NumPyro's NUTS, for momenta that are standard normal.
+
+    A state is (position, momentum, potential energy, gradient), and `leapfrog(step, state)` gives
+    the next. `depth` is the tree's limit, and then a static bound on that limit.
+    """
+    return hmc_util.build_tree(
+        lambda step, _, state: leapfrog(step, state),
+        lambda _, momentum: (momentum**2).sum() / 2,
+        state,
+        np.ones(1, state[1].dtype),
+        step,
+        key,
+        max_tree_depth=depth,
+    )
 
 
 def _dim_stack() -> Any:

@@ -8,7 +8,7 @@ result.
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from scanflow._types import Tensor
 T = TypeVar("T")
 
 MOST_PROGRAMS = 64
-_programs: OrderedDict[Hashable, Callable] = OrderedDict()
+_programs: OrderedDict[Hashable, Any] = OrderedDict()
 
 
 def compiled(fn: Callable[[], T]) -> T:
@@ -38,23 +38,22 @@ def compiled(fn: Callable[[], T]) -> T:
     is_transformed = any(map(jax_internals.is_tracer, constants))
     # JAX does not accept compiler options under `grad`.
     options = jax_internals.QUICK_TO_COMPILE if is_light and not is_transformed else {}
-    program = jax.jit(jax_internals.as_function(jaxpr), compiler_options=options)
-    return template.fill(kept_program(program, jaxpr, bool(options), is_transformed)(*constants))
+    structure = jax_internals.fingerprint(jaxpr, is_transformed)
+    program = kept(
+        structure and (bool(options), structure),
+        lambda: jax.jit(jax_internals.as_function(jaxpr), compiler_options=options),
+    )
+    return template.fill(program(*constants))
 
 
-def kept_program(
-    program: Callable, jaxpr: jax_internals.Jaxpr, use: Hashable, with_derivatives: bool = False
-) -> Callable:
-    """The cached program for this `use` and this jaxpr's text. If there is none, cache `program`.
+def kept(key: Hashable, make: Callable[[], T]) -> T:
+    """The cached program for `key`, from `make()` if there is none. A key of None is not cached.
 
-    A jaxpr that cannot be fingerprinted is not cached. The least recently used program is evicted
-    first.
+    The least recently used program is evicted first.
     """
-    try:
-        key = use, jax_internals.fingerprint(jaxpr, with_derivatives)
-    except jax_internals.Incomparable:
-        return program
-    program = _programs[key] = _programs.pop(key, program)
+    if key is None:
+        return make()
+    program = _programs[key] = _programs.pop(key, None) or make()
     if len(_programs) > MOST_PROGRAMS:
         _programs.popitem(last=False)
     return program
@@ -69,7 +68,5 @@ def are_alike(functions: Sequence[Callable[[], object]]) -> bool:
 
     jaxprs = [trace_arrays(fn)[0] for fn in functions]
     inputs = {tuple(map(identity, jax_internals.open_jaxpr(jaxpr)[1])) for jaxpr in jaxprs}
-    try:
-        return len(inputs) == len({jax_internals.fingerprint(x, False) for x in jaxprs}) == 1
-    except jax_internals.Incomparable:
-        return False
+    structures = {jax_internals.fingerprint(x, False) for x in jaxprs}
+    return len(inputs) == len(structures) == 1 and None not in structures

@@ -1,18 +1,18 @@
 """Working through the draws in batches of bounded memory."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 
 import jax
 import numpy as np
-from jax import lax
 
-from scanflow._compat import jax_internals
-from scanflow._ir.compiled import kept_program
+from scanflow._compat.jax_internals import QUICK_EMITTER
+from scanflow._ir.staged import Staged
 from scanflow._ir.trees import is_float
 from scanflow._posterior.per_draw import Draw, DrawResult
 from scanflow._tuning import tuning
-from scanflow._types import Key, PyTree
+from scanflow._types import Array, Key
+
+_MOST_DRAWS = 512  # in a batch
 
 
 def over_draws(
@@ -23,28 +23,27 @@ def over_draws(
     The results are masked arrays with the draws first. Dead entries are masked, and in float arrays
     they also hold NaN.
     """
-    keys = jax.random.split(key, count)
-    first = keys[0], {name: x[0] for name, x in draws.items()}
-    jaxpr, like = jax.make_jaxpr(one, return_shape=True)(*first)
-    constants = jax.device_put(jax_internals.open_jaxpr(jaxpr)[1])
-    each_draw = partial(_each_draw, jax_internals.as_function(jaxpr))
-    program = kept_program(jax.jit(each_draw), jaxpr, "over draws")
 
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like))
-    batches = -(-count * size // tuning().batch_bytes) or 1
-    step = -(-count // batches)
+    def numbered(number: Array, draw: Draw) -> DrawResult:
+        return one(jax.random.fold_in(key, number), draw)
+
+    numbers = np.arange(count, dtype="uint32")
+    staged = Staged(numbered, numbers[0], {name: x[0] for name, x in draws.items()})
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(staged.result))
+    # It does not depend on the number of draws, so one program serves every fit.
+    step = int(np.clip(tuning().batch_bytes // max(size, 1), 1, _MOST_DRAWS))
+    program = staged.compiled(QUICK_EMITTER, step)
 
     def allocate(x: jax.ShapeDtypeStruct) -> np.ma.MaskedArray:
         shape = (count, *x.shape)
         return np.ma.MaskedArray(np.empty(shape, x.dtype), np.empty(shape, bool), shrink=False)
 
-    results = {name: jax.tree.map(allocate, entries.value) for name, entries in like.sites.items()}
+    results = {
+        name: jax.tree.map(allocate, entries.value) for name, entries in staged.result.sites.items()
+    }
     for start in range(0, count, step):
-        # The last batch overlaps the one before, so that all have one shape.
-        rows = slice(min(start, count - step), min(start + step, count))
-        batch = jax.tree.leaves((keys[rows], {name: x[rows] for name, x in draws.items()}))
-        arrays = jax.device_get(program(constants, batch))
-        sites, flags = jax.tree.unflatten(jax.tree.structure(like), arrays)
+        rows = slice(start, start + step)
+        sites, flags = program(numbers[rows], {name: x[rows] for name, x in draws.items()})
         flags.raise_first()
         for name, (values, live) in sites.items():
             is_dead = ~(live > 0)
@@ -54,11 +53,3 @@ def over_draws(
                 if is_float(value):
                     np.copyto(target.data[rows], np.nan, where=mask, casting="unsafe")
     return results
-
-
-def _each_draw(one: Callable, constants: list, batch: list) -> PyTree:
-    """Loop over a batch of draws with `lax.map`.
-
-    `vmap` would hold every draw's intermediate values at once, and run both sides of each branch.
-    """
-    return lax.map(lambda draw: one(*constants, *draw), batch)

@@ -57,7 +57,7 @@ class Fit(NamedTuple):
 
     def given(self, draw: Draw, key: Key) -> Model:
         """The model, bound to its arguments and to one draw."""
-        seeded = partial(_seeded_if_needed, self.model, key)
+        seeded = partial(seeded_if_needed, self.model, key)
         return given_one_draw(seeded, draw, self.args, self.kwargs)
 
     def as_written(self, key: Key, draw: Draw) -> tuple[Trace, Flags]:
@@ -101,7 +101,7 @@ def _add_nan_densities(flags: Flags, name: str, entries: Mask) -> None:
     )
 
 
-def _seeded_if_needed(model: Callable, key: Key, /, *args: object, **kwargs: object) -> None:
+def seeded_if_needed(model: Callable, key: Key | int, /, *args: object, **kwargs: object) -> None:
     """Seed `numpyro.prng_key` only. Every sample site either has a value or is hidden."""
     with handlers.seed(rng_seed=key, hide_types=["sample"]):
         model(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -10,11 +10,13 @@ from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.infer import MCMC
 
+from scanflow._accelerate.accelerated import Coordinates
 from scanflow._accelerate.arguments import Arguments, data_in, first_difference
 from scanflow._compat import numpyro_internals
 from scanflow._compat.tracebacks import warn
-from scanflow._posterior import arviz, per_draw
+from scanflow._posterior import arviz, convergence, per_draw
 from scanflow._posterior.batches import over_draws
+from scanflow._posterior.diagnostics import Diagnostics, Summary
 from scanflow._posterior.draws import check_params, checked_draws
 from scanflow._posterior.forecast import forecast as forecast_one
 from scanflow._posterior.subsampling import on_whole_data
@@ -37,6 +39,7 @@ class Contents(NamedTuple):
     size: int  # the number of draws, over all chains
     chains: int
     statistics: dict[str, Any]  # the sampler's, by chain
+    diagnostics: dict[str, Any] | None = None  # the fields that `fit` recorded
 
 
 class Posterior:
@@ -68,7 +71,7 @@ class Posterior:
         *args: object,
         **kwargs: object,
     ) -> None:
-        _require_no_handlers()
+        require_no_handlers()
         mcmc = draws if isinstance(draws, MCMC) else None
         if not callable(model) or not (mcmc or isinstance(draws, Mapping)):
             raise TypeError(
@@ -85,6 +88,13 @@ class Posterior:
         draws, count = checked_draws(self._info, draws)
         check_params(whole, self._info, draws, may_be_svi=mcmc is None)
         self._contents = Contents(model, args, kwargs, draws, count, chains, statistics)
+
+    @classmethod
+    def _of(cls, contents: Contents, info: ModelInfo) -> Self:
+        """Wrap draws that are known to belong to the model."""
+        posterior = object.__new__(cls)
+        posterior._contents, posterior._info = contents, info
+        return posterior
 
     @cached_property
     def _info(self) -> ModelInfo:
@@ -104,10 +114,47 @@ class Posterior:
         )
 
     def _run(self, one: Callable[..., per_draw.DrawResult], key: Key, *options: object) -> Sites:
-        _require_no_handlers()
+        require_no_handlers()
         return over_draws(
             partial(one, self._fit, *options), key, self._contents.draws, self._contents.size
         )
+
+    @property
+    def _by_chain(self) -> dict[str, np.ndarray] | None:
+        """The draws with the chains first, or None unless they are known to be Markov chains."""
+        draws, size, chains, statistics = self._contents[3:7]
+        if chains == 1 and not statistics:
+            return None
+        return {n: x.reshape(chains, size // chains, *x.shape[1:]) for n, x in draws.items()}
+
+    @cached_property
+    def diagnostics(self) -> Diagnostics:
+        """`converged`, `divergences`, `gradients` and `refitted`, or None where they are unknown."""
+        if self._contents.diagnostics or (draws := self._by_chain) is None:
+            return Diagnostics(**self._contents.diagnostics or {})
+        diverging = self._contents.statistics.get("diverging")
+        divergences = None if diverging is None else int(np.sum(diverging))
+        check = partial(convergence.shortfalls, self._info, draws, convergence.ESS)
+        return Diagnostics(not (divergences or any(check(False)) or any(check(True))), divergences)
+
+    def summary(self) -> Summary:
+        """The mean, sd, 5% and 95% points, effective size and R-hat of each latent outside loops.
+
+        It is a dict of named tuples that prints as a table. An entry counts only where it is live.
+        """
+        draws, table = self._contents.draws, Summary()
+        sites = {
+            name: site
+            for name, site in self._info.latents.items()
+            if name in draws and not site.axes and site.families != {Coordinates.__name__}
+        }
+        sampled = (
+            self.sample(jax.random.key(0)) if any(x.may_be_dead for x in sites.values()) else {}
+        )
+        for name in sites:
+            is_dead = np.ma.getmaskarray(sampled.get(name, draws[name]))
+            table.add(name, draws[name], is_dead, self._contents.chains if self._by_chain else None)
+        return table
 
     def sample(self, key: Key) -> Sites:
         """Every latent and deterministic site, with hidden states drawn from their posterior."""
@@ -198,13 +245,13 @@ class Posterior:
         return backend({name: group for name, group in groups.items() if group.data_vars})
 
 
-def _require_no_handlers() -> None:
+def require_no_handlers(tool: str = "sf.Posterior") -> None:
     for handler in real_handlers():
         if not isinstance(handler, (handlers.seed, handlers.trace)):
             raise ValueError(
-                f"sf.Posterior runs its model by itself, so the {type(handler).__name__} handler "
+                f"{tool} runs its model by itself, so the {type(handler).__name__} handler "
                 "around this call would have no effect. Apply it to the model that you give to "
-                "sf.Posterior, or inside that model."
+                f"{tool}, or inside that model."
             )
 
 

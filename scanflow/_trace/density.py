@@ -19,9 +19,20 @@ def log_joint(trace: Mapping[str, Message]) -> Array:
     return sum(terms, start=jnp.zeros(()))
 
 
-def potential(model: Model, unconstrained: Mapping[str, Tensor]) -> tuple[Array, Run]:
-    """Return NumPyro's `potential_energy`, and the `Run` that holds the flags and side outputs."""
-    with stating(Goal(wants_total=True)) as run, handlers.trace() as trace:
+def potential(
+    model: Model, unconstrained: Mapping[str, Tensor], plate_rank: int | None = None
+) -> tuple[Array, Run, Mapping[str, Message]]:
+    """Return NumPyro's `potential_energy`, the `Run` with the side outputs, and the trace.
+
+    Given the model's `plate_rank`, it sums the discrete latents out.
+    """
+
+    def constrained() -> None:
         with numpyro_internals.constraining(unconstrained):
             model()
-    return -log_joint(trace), run
+
+    with stating(Goal(wants_total=True)) as run, handlers.trace() as trace:
+        if plate_rank is not None:
+            return -numpyro_internals.summed_log_density(constrained, plate_rank), run, trace
+        constrained()
+    return -log_joint(trace), run, trace

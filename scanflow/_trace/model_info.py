@@ -49,6 +49,7 @@ class SiteInfo(NamedTuple):
     choices: np.ndarray | None = None  # the values of an unset latent that can be summed out
     families: frozenset[str] = frozenset()  # its classes of distribution, in any branch
     is_scaled: bool = False
+    may_be_dead: bool = False
     infer: Mapping[str, Any] = {}  # noqa: RUF012  (never changed in place)
 
 
@@ -259,5 +260,6 @@ def _site_info(site: Message, families: set[str] | None) -> SiteInfo:
         choices=choices_of(fn) if families else None,
         families=frozenset(families or ()),
         is_scaled=site["scale"] is not None,
+        may_be_dead=record_of(site).live is not None,
         infer=site["infer"],
     )

@@ -1,0 +1,1 @@
+"""`fit`: from a model and its data to a converged posterior."""

@@ -1,0 +1,83 @@
+"""The density that the sampler explores, as a function of one flat vector of coordinates."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+
+from scanflow._ir.staged import Staged
+from scanflow._posterior.per_draw import seeded_if_needed
+from scanflow._trace import density
+from scanflow._trace.flags import Flags
+from scanflow._trace.model_info import Model, ModelInfo, SiteInfo
+from scanflow._types import Array, Shape, Tensor
+
+MOST_DENSE = 128  # coordinates whose correlations the metric follows
+
+
+class Layout:
+    """Where each continuous latent's unconstrained coordinates lie in the flat vector.
+
+    Attributes:
+        dense: How many coordinates, at the front, belong to the smallest of the sites `outer`.
+    """
+
+    def __init__(self, latents: Mapping[str, SiteInfo], outer: Mapping[str, SiteInfo]) -> None:
+        shapes = {n: x.unconstrained_shape for n, x in latents.items() if x.choices is None}
+        sizes = {name: math.prod(shape or ()) for name, shape in shapes.items()}
+        order = sorted(shapes, key=lambda name: (name not in outer, sizes[name]))
+        ends = list(itertools.accumulate(sizes[name] for name in order))
+        self.shapes: dict[str, Shape] = {name: shapes[name] or () for name in order}
+        self.slices = {n: slice(end - sizes[n], end) for n, end in zip(order, ends, strict=True)}
+        # If every latent is summed or integrated out, the sampler gets one idle coordinate.
+        self.used = sum(sizes.values())
+        self.size = max(self.used, 1)
+        fitting = (x.stop for n, x in self.slices.items() if n in outer and x.stop <= MOST_DENSE)
+        self.dense = max(fitting, default=0)
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        return {name: flat[x].reshape(self.shapes[name]) for name, x in self.slices.items()}
+
+    def join(self, parts: Mapping[str, np.ndarray], default: float) -> np.ndarray:
+        flat = np.full(self.size, default, float)
+        for name in parts.keys() & self.slices:
+            flat[self.slices[name]] = np.broadcast_to(parts[name], self.shapes[name]).ravel()
+        return flat
+
+
+class Target:
+    """A model's potential energy, traced once.
+
+    Attributes:
+        info: The model's sites, with each latent under its own name.
+        staged: Maps a position to `((energy, (values of the latents, flags)), gradient)`. A program
+            that reads only some of these computes only those.
+    """
+
+    def __init__(self, model: Model, info: ModelInfo, sampled: ModelInfo) -> None:
+        """`sampled` describes the model as the sampler sees it, with coordinates for some sites."""
+        self.model, self.info = model, info
+        self.layout = Layout(sampled.latents, {n: x for n, x in info.latents.items() if not x.axes})
+        self.dtype = np.dtype(jnp.result_type(float))
+        is_summed = any(x.choices is not None for x in info.latents.values())
+        names = [name for name, site in info.latents.items() if site.choices is None]
+
+        def energy(position: Array) -> tuple[Array, tuple[dict[str, Array], Flags]]:
+            # Validation gives data outside their support a density of zero.
+            with numpyro.validation_enabled():
+                total, run, trace = density.potential(
+                    partial(seeded_if_needed, model, 0),
+                    self.layout.split(position),
+                    info.plate_rank if is_summed else None,
+                )
+            values = {n: jnp.broadcast_to(trace[n]["value"], info.sites[n].shape) for n in names}
+            idle = (position[self.layout.used :] ** 2).sum() / 2
+            return (total + idle).astype(self.dtype), (values, Flags.of(run))
+
+        example = np.zeros(self.layout.size, self.dtype)
+        self.staged = Staged(jax.value_and_grad(energy, has_aux=True), example)

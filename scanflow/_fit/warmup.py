@@ -1,0 +1,104 @@
+"""The schedule of the warm-up.
+
+1. Each chain finds the posterior by itself, in short windows with shallow trees. After each, it
+   learns a diagonal metric from its own draws.
+2. The chains pool their draws for one metric, in windows that double until it stops changing.
+3. The step size is tuned for that metric, and averaged over the chains.
+"""
+
+import numpy as np
+
+from scanflow._fit.kernel import DEEPEST, State
+from scanflow._fit.metric import Metric, Window, distance
+from scanflow._fit.sampler import Sampler
+from scanflow._posterior.convergence import r_hat
+
+_ALONE = (5, 5, 5, 10, 10, 15)  # the lengths of the windows
+_POOLED = (25, 25, 50, 100, 200)
+_TUNING = 20
+_EARLY_DEPTH = 6
+_SETTLED_SCALE, _SETTLED_R_HAT = 2.0, 1.2
+_LONG_TREE = 32  # leapfrog steps
+_NEGLIGIBLE = 10.0  # a log ratio of two modes' masses
+
+SHORTEST = sum(_ALONE) + _POOLED[0] + _TUNING
+
+
+class Warmup:
+    def __init__(self, sampler: Sampler, widths: np.ndarray) -> None:
+        """`widths` bounds the first scales."""
+        self._sampler, self._dense = sampler, sampler.target.layout.dense
+        # With these scales, the first step moves each coordinate by about one unit at most.
+        self._scales = np.minimum(widths, (np.abs(sampler.state.gradient) + 1e-30) ** -0.5)
+        self._first_step = 0.8 * len(widths) ** -0.25
+        self._windows = 0
+
+    def _run(self, rates: np.ndarray, depth: int = DEEPEST) -> tuple[Window, np.ndarray, float]:
+        """Return the window, its energies, and the mean length of its trees."""
+        sampler, before = self._sampler, self._sampler.gradients
+        window, energies = Window(sampler.state.position, sampler.state.gradient, self._dense), []
+        for rows in sampler.run(rates, depth):
+            window.add(rows.position, rows.gradient)
+            energies.append(rows.energy)
+        joined = np.concatenate(energies, 1).astype(float)
+        return window, joined, (sampler.gradients - before) / joined.size
+
+    def _set_steps(self, steps: np.ndarray | float) -> None:
+        self._sampler.state = self._sampler.state._replace(
+            step=np.full(self._sampler.chains, steps)
+        )
+
+    def find_posterior(self) -> None:
+        sampler = self._sampler
+        self._set_steps(self._first_step)
+        for length in _ALONE:
+            sampler.metrics = [Metric.diagonal(x, self._dense) for x in self._scales]
+            window, energies, _ = self._run(np.full(length, 2.0), _EARLY_DEPTH)
+            old, self._scales = self._scales, window.scales(self._scales)
+            # The step may grow as far as the scale that limited it has shrunk.
+            steps = sampler.state.step * np.maximum((old / self._scales).max(1), 1)
+            self._set_steps(np.maximum(sampler.state.step, np.minimum(steps, self._first_step)))
+        self._leave_negligible_modes(energies)
+        scales = np.exp(np.median(np.log(self._scales), 0))
+        sampler.metrics = [Metric.diagonal(scales, self._dense)] * sampler.chains
+
+    def learn_metric(self) -> None:
+        """Run pooled windows, each time from where the last call stopped."""
+        sampler, is_settled = self._sampler, False
+        while not is_settled:
+            length = _POOLED[min(self._windows, len(_POOLED) - 1)]
+            self._windows += 1
+            window, energies, trees = self._run(_decaying(length))
+            self._scales = window.scales(self._scales)
+            has_moved = self._leave_negligible_modes(energies)
+            old = sampler.metrics[0]
+            new = old if has_moved else window.pooled(old)
+            sampler.metrics = [new] * sampler.chains
+            has_enough = trees < _LONG_TREE or energies.size >= 4 * self._dense
+            is_steady = distance(old, new) < _SETTLED_SCALE and r_hat(energies) < _SETTLED_R_HAT
+            is_settled = (has_enough and is_steady and not has_moved) or self._windows >= len(
+                _POOLED
+            )
+
+    def tune_step(self, factor: float) -> None:
+        steps = np.concatenate([x.step for x in self._sampler.run(_decaying(_TUNING))], 1)
+        self._set_steps(factor * np.exp(np.median(np.log(steps[:, _TUNING // 4 :]).mean(1))))
+
+    def _leave_negligible_modes(self, energies: np.ndarray) -> bool:
+        """Move each chain that has settled in a mode of negligible mass to the best chain.
+
+        A mode's log mass is estimated as its mean log density plus the entropy of a normal with the
+        chain's scales. The margin grows with the dimension, as the error of that estimate does.
+        """
+        first, second = (x.mean(1) for x in np.array_split(energies, 2, axis=1))
+        masses = np.log(self._scales).sum(1) - second
+        gaps = masses.max() - masses
+        is_lost = (gaps > _NEGLIGIBLE + self._scales.shape[1] ** 0.5) & (first - second < gaps / 10)
+        sources = np.where(is_lost, masses.argmax(), np.arange(len(masses)))
+        self._sampler.state = State(*(x[sources] for x in self._sampler.state))
+        self._scales = self._scales[sources]
+        return bool(is_lost.any())
+
+
+def _decaying(length: int) -> np.ndarray:
+    return 2 / np.sqrt(np.arange(1, length + 1))
