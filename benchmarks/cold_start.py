@@ -1,4 +1,4 @@
-"""From a fresh process to the first draw, or to enough. Run as a module, it is that process."""
+"""From a fresh process to the first draw of stock NUTS. Run as a module, it is that process."""
 
 import importlib
 import json
@@ -8,15 +8,10 @@ import time
 from typing import NamedTuple
 
 import jax
-import numpy as np
-from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
 
 from benchmarks.measures import show_seconds
 from benchmarks.rows import Measure
-
-ENOUGH = 400
-PATHS = ("x", "x_white")
 
 
 class Recipe(NamedTuple):
@@ -25,7 +20,6 @@ class Recipe(NamedTuple):
     module: str
     maker: str
     arguments: tuple
-    until_enough: bool = False  # or else until the first draw
 
 
 def _fit(recipe):
@@ -38,53 +32,34 @@ def _fit(recipe):
     )
     start = time.perf_counter()
     model = prepare()
-    warmup, draws = (500, 1000) if recipe.until_enough else (0, 1)
-    mcmc = MCMC(NUTS(model), num_warmup=warmup, num_samples=draws, progress_bar=False)
+    mcmc = MCMC(NUTS(model), num_warmup=0, num_samples=1, progress_bar=False)
     mcmc.run(jax.random.key(0))
-    samples = jax.device_get(mcmc.get_samples(group_by_chain=True))
+    jax.block_until_ready(mcmc.get_samples())
     seconds = time.perf_counter() - start
-    if recipe.until_enough:
-        seconds += _seconds_to_top_up(mcmc, samples)
     return {"seconds": seconds, "programs": programs.count(event)}
-
-
-def _seconds_to_top_up(mcmc, samples):
-    """What the missing effective samples would take, at the pace of the compiled sampler."""
-    step = jax.jit(
-        lambda state: jax.lax.fori_loop(0, 100, lambda _, x: mcmc.sampler.sample(x, (), {}), state)
-    )
-    parameters = [draws for name, draws in samples.items() if name not in PATHS]
-    least = min(np.min(effective_sample_size(draws)) for draws in parameters)
-    if least >= ENOUGH:
-        return 0.0
-    state = jax.block_until_ready(step(mcmc.last_state))
-    start = time.perf_counter()
-    jax.block_until_ready(step(state))
-    return (time.perf_counter() - start) * 10 * (ENOUGH / least - 1)
 
 
 _results = {}
 
 
-def _in_fresh_processes(recipes, rounds):
+def _in_fresh_processes(recipes):
     if recipes not in _results:
         commands = [[sys.executable, "-m", __name__, json.dumps(recipe)] for recipe in recipes]
-        runs = [[json.loads(subprocess.check_output(x)) for x in commands] for _ in range(rounds)]
+        runs = [[json.loads(subprocess.check_output(x)) for x in commands] for _ in range(2)]
         _results[recipes] = [
             min(own, key=lambda run: run["seconds"]) for own in zip(*runs, strict=True)
         ]
     return _results[recipes]
 
 
-def _measure(field, show, rounds):
+def _measure(field, show):
     return Measure(
-        lambda recipes: [run[field] for run in _in_fresh_processes(tuple(recipes), rounds)], show
+        lambda recipes: [run[field] for run in _in_fresh_processes(tuple(recipes))], show
     )
 
 
-SECONDS = _measure("seconds", show_seconds, rounds=2)
-SECONDS_ONCE = _measure("seconds", show_seconds, rounds=1)
-PROGRAMS = _measure("programs", "{} programs".format, rounds=2)
+SECONDS = _measure("seconds", show_seconds)
+PROGRAMS = _measure("programs", "{} programs".format)
 
 if __name__ == "__main__":
     print(json.dumps(_fit(Recipe(*json.loads(sys.argv[1])))))

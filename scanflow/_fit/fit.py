@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from tqdm.auto import tqdm
 
 from scanflow._accelerate import planner
-from scanflow._accelerate.accelerated import SUFFIXES, Accelerated
+from scanflow._accelerate.accelerated import Accelerated
 from scanflow._compat import jax_internals
 from scanflow._compat.tracebacks import warn
 from scanflow._fit import start, warmup
@@ -88,9 +88,7 @@ def fit(
         model = planner.accelerate(model, *args, **kwargs) if accelerate else model
         target = _target(model, args, kwargs)
         given = _given(init, target.info, chains)
-        plan = model.plan if isinstance(model, Accelerated) else None
-        packed = {n: plan.live[n] for n, x in plan.methods.items() if x == "pack"} if plan else {}
-        centres = start.survey(target, given, packed)
+        centres = start.survey(target, given)
 
         def on_progress(steps: int) -> None:
             bar.total = max(bar.total, bar.n + steps)
@@ -190,10 +188,7 @@ def _target(model: Callable, args: tuple, kwargs: dict) -> Target:
                 "it as a Categorical over the values that matter."
             )
     check_params(whole, info, (), may_be_svi=False)
-    has_coordinates = (
-        not isinstance(model, Accelerated) or SUFFIXES.keys() & model.plan.methods.values()
-    )
-    return Target(whole, info, ModelInfo(whole) if has_coordinates else info)
+    return Target(whole, info, model.plan if isinstance(model, Accelerated) else None)
 
 
 def _given(init: object, info: ModelInfo, chains: int) -> list[dict[str, np.ndarray]]:
@@ -258,7 +253,8 @@ def _sample(
             shortfalls += check(inside_loops=True)
         if not shortfalls or count == most:
             return draws, statistics, sorted(shortfalls, reverse=True)
-        wanted = count * np.clip(1.1 * max(shortfalls).factor, 1.25, 2)
+        # R-hat is noisy, and a check costs less than overshooting does.
+        wanted = count * np.clip(max(shortfalls).factor ** 0.25, 1.1, 2)
 
 
 def _advice(info: ModelInfo, draws: Draws, statistics: Draws, shortfalls: list[Shortfall]) -> str:

@@ -34,10 +34,10 @@ class State(NamedTuple):
 
 
 class Block(NamedTuple):
-    """What to do. The arrays after `depth` have a row for each transition, and spare rows."""
+    """What to do. The arrays after `count` have a row for each transition, and spare rows."""
 
     count: Any
-    depth: Any
+    depths: Any  # the most doublings
     rates: Any
     jitters: Any  # factors on the step size
     keys: Any
@@ -77,7 +77,7 @@ def advance(
             leapfrog,
             (position, block.momenta[i], energy, gradient),
             step * block.jitters[i],
-            (block.depth, DEEPEST),
+            (block.depths[i], DEEPEST),
             jax.random.wrap_key_data(block.keys[i], impl="threefry2x32"),
         )
         acceptance = tree.sum_accept_probs / tree.num_proposals

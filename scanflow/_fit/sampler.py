@@ -21,6 +21,7 @@ from scanflow._types import Array
 _MOST_ROWS, _MOST_NUMBERS, _SECONDS = 100, 2**20, 0.3
 # With one fixed step size, NUTS can miss its U-turns in a posterior that is nearly normal.
 _JITTER = 0.15
+_UNLIMITED = 0.1  # the share of trees that ignore `Sampler.depth`, and so can cross a long tail
 
 
 class Sampler:
@@ -29,6 +30,7 @@ class Sampler:
     Attributes:
         state: Where the chains are, and their step sizes.
         metrics: Each chain's metric.
+        depth: The usual limit on the doublings of a tree.
         gradients: How many gradients have been computed.
     """
 
@@ -41,7 +43,7 @@ class Sampler:
         on_progress: Callable[[int], object],
     ) -> None:
         self.target, self.chains, self.gradients = target, chains, 0
-        self._on_progress, self._pace = on_progress, 1
+        self._on_progress, self._pace, self.depth = on_progress, 1, kernel.DEEPEST
         # Separate streams give the same numbers however the transitions are divided among calls.
         self._momenta, self._keys, self._jitters = random.spawn(3)
         size = target.layout.size
@@ -97,14 +99,16 @@ class Sampler:
 
     def _block(self, rates: np.ndarray, depth: int) -> Block:
         shape, dtype = (len(rates), self.chains), self.target.dtype
+        jitters, chances = np.moveaxis(self._jitters.random((*shape, 2)), 2, 0)
         rows = (
+            np.where(chances < _UNLIMITED, depth, min(depth, self.depth)).astype("int32"),
             np.broadcast_to(rates[:, None], shape),
-            self._jitters.uniform(1 - _JITTER, 1 + _JITTER, shape),
+            1 + _JITTER * (2 * jitters - 1),
             self._keys.integers(2**32, size=(*shape, 2), dtype="uint32"),
             self._momenta.standard_normal((*shape, self.target.layout.size), dtype),
         )
-        settings = (np.full(self.chains, x, "int32") for x in (len(rates), depth))
-        return Block(*settings, *(padded(x.swapaxes(0, 1), self._rows, 1) for x in rows))
+        count = np.full(self.chains, len(rates), "int32")
+        return Block(count, *(padded(x.swapaxes(0, 1), self._rows, 1) for x in rows))
 
     def _arguments(self, state: State, block: Block) -> tuple[State, Metric, Block]:
         metric = Metric(*map(np.stack, zip(*self.metrics, strict=True)))

@@ -90,9 +90,9 @@ class Start(NamedTuple):
     is_given: np.ndarray
 
 
-def survey(target: Target, init: Sequence[Values], packed: Values) -> Start:
-    """Find the centres. `init` has each chain's given values, and `packed` the live entries."""
-    layout = target.layout
+def survey(target: Target, init: Sequence[Values]) -> Start:
+    """Find the centres. `init` has each chain's given values."""
+    layout, packed = target.layout, target.packed
     names = {name: name for name in layout.shapes}
     names |= {name + SUFFIXES["pack"]: name for name in packed}
 

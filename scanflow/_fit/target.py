@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 
 import jax
@@ -10,35 +10,37 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 
+from scanflow._accelerate.accelerated import SUFFIXES, coordinates_shape
+from scanflow._chains.accelerator import Acceleration
 from scanflow._ir.staged import Staged
 from scanflow._posterior.per_draw import seeded_if_needed
 from scanflow._trace import density
 from scanflow._trace.flags import Flags
-from scanflow._trace.model_info import Model, ModelInfo, SiteInfo
+from scanflow._trace.model_info import Model, ModelInfo
 from scanflow._types import Array, Shape, Tensor
 
 MOST_DENSE = 128  # coordinates whose correlations the metric follows
 
 
 class Layout:
-    """Where each continuous latent's unconstrained coordinates lie in the flat vector.
+    """Where each site's unconstrained coordinates lie in the flat vector.
 
     Attributes:
-        dense: How many coordinates, at the front, belong to the smallest of the sites `outer`.
+        outer: How many coordinates, at the front, belong to sites outside loops.
+        dense: How many of those belong to the smallest sites, and share a dense metric.
     """
 
-    def __init__(self, latents: Mapping[str, SiteInfo], outer: Mapping[str, SiteInfo]) -> None:
-        shapes = {n: x.unconstrained_shape for n, x in latents.items() if x.choices is None}
-        sizes = {name: math.prod(shape or ()) for name, shape in shapes.items()}
+    def __init__(self, shapes: Mapping[str, Shape], outer: Container[str]) -> None:
+        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         order = sorted(shapes, key=lambda name: (name not in outer, sizes[name]))
         ends = list(itertools.accumulate(sizes[name] for name in order))
-        self.shapes: dict[str, Shape] = {name: shapes[name] or () for name in order}
+        self.shapes: dict[str, Shape] = {name: shapes[name] for name in order}
         self.slices = {n: slice(end - sizes[n], end) for n, end in zip(order, ends, strict=True)}
         # If every latent is summed or integrated out, the sampler gets one idle coordinate.
         self.used = sum(sizes.values())
         self.size = max(self.used, 1)
-        fitting = (x.stop for n, x in self.slices.items() if n in outer and x.stop <= MOST_DENSE)
-        self.dense = max(fitting, default=0)
+        stops = [0, *(x.stop for name, x in self.slices.items() if name in outer)]
+        self.outer, self.dense = stops[-1], max(x for x in stops if x <= MOST_DENSE)
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         return {name: flat[x].reshape(self.shapes[name]) for name, x in self.slices.items()}
@@ -55,14 +57,24 @@ class Target:
 
     Attributes:
         info: The model's sites, with each latent under its own name.
+        packed: The live entries of each packed site.
         staged: Maps a position to `((energy, (values of the latents, flags)), gradient)`. A program
             that reads only some of these computes only those.
     """
 
-    def __init__(self, model: Model, info: ModelInfo, sampled: ModelInfo) -> None:
-        """`sampled` describes the model as the sampler sees it, with coordinates for some sites."""
+    def __init__(self, model: Model, info: ModelInfo, plan: Acceleration | None) -> None:
+        """`plan` is that of an accelerated model. Without it, one more trace finds the shapes."""
         self.model, self.info = model, info
-        self.layout = Layout(sampled.latents, {n: x for n, x in info.latents.items() if not x.axes})
+        latents = (info if plan else ModelInfo(model)).latents
+        shapes = {n: x.unconstrained_shape or () for n, x in latents.items() if x.choices is None}
+        self.packed: dict[str, np.ndarray] = {}
+        if plan:
+            for name, method in plan.methods.items():
+                if method in SUFFIXES:
+                    del shapes[name]
+                    shapes[name + SUFFIXES[method]] = coordinates_shape(plan, name)
+            self.packed = {n: plan.live[n] for n, x in plan.methods.items() if x == "pack"}
+        self.layout = Layout(shapes, {name for name, x in info.latents.items() if not x.axes})
         self.dtype = np.dtype(jnp.result_type(float))
         is_summed = any(x.choices is not None for x in info.latents.values())
         names = [name for name, site in info.latents.items() if site.choices is None]

@@ -18,6 +18,7 @@ _POOLED = (25, 25, 50, 100, 200)
 _TUNING = 20
 _EARLY_DEPTH = 6
 _SETTLED_SCALE, _SETTLED_R_HAT = 2.0, 1.2
+_MIRRORED = 0.15  # an autocorrelation; noise can lift a negative one this far
 _LONG_TREE = 32  # leapfrog steps
 _NEGLIGIBLE = 10.0  # a log ratio of two modes' masses
 
@@ -65,6 +66,7 @@ class Warmup:
     def learn_metric(self) -> None:
         """Run pooled windows, each time from where the last call stopped."""
         sampler, is_settled = self._sampler, False
+        sampler.depth = DEEPEST
         while not is_settled:
             length = _POOLED[min(self._windows, len(_POOLED) - 1)]
             self._windows += 1
@@ -81,8 +83,23 @@ class Warmup:
             )
 
     def tune_step(self, factor: float) -> None:
-        steps = np.concatenate([x.step for x in self._sampler.run(_decaying(_TUNING))], 1)
-        self._set_steps(factor * np.exp(np.median(np.log(steps[:, _TUNING // 4 :]).mean(1))))
+        """Set the step to `factor` times the tuned one, and limit the trees if that pays.
+
+        In a nearly normal posterior NUTS runs for half a period, which mirrors the draw. That suits
+        means, but leaves each draw's distance from the centre much as it was, and R-hat tests that
+        too. A quarter of a period costs half as much, and renews both.
+        """
+        sampler, steps, outer = self._sampler, [], []
+        for rows in sampler.run(_decaying(_TUNING)):
+            steps.append(rows.step)
+            outer.append(rows.position[..., : sampler.target.layout.outer].astype(float))
+        step = np.exp(np.median(np.log(np.hstack(steps)[:, _TUNING // 4 :]).mean(1)))
+        self._set_steps(factor * step)
+        centred = (draws := np.hstack(outer)) - draws.mean((0, 1))
+        lagged = (centred[:, 1:] * centred[:, :-1]).mean((0, 1))
+        if factor == 1 and (lagged < _MIRRORED * centred.var((0, 1))).all():
+            # A tree of depth n ends about 2 ** (n - 1) steps from where it began.
+            sampler.depth = max(2, round(np.log2(np.pi / 2 / step)) + 1)
 
     def _leave_negligible_modes(self, energies: np.ndarray) -> bool:
         """Move each chain that has settled in a mode of negligible mass to the best chain.
