@@ -10,10 +10,13 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from scanflow._compat import callers, numpyro_internals
+from scanflow._compat import callers, jax_internals, numpyro_internals
 from scanflow._compat.callers import Callers
 from scanflow._compat.numpyro_internals import Handler, InitStrategy, Message
 from scanflow._types import Array, Key
@@ -83,6 +86,12 @@ class Run(Messenger):
     def __enter__(self) -> Self:
         super().__enter__()
         return self
+
+    def process_message(self, msg: Message) -> None:
+        """NumPyro validates NumPy data with NumPy, which fails if a latent bounds the support."""
+        if msg["type"] == "sample" and isinstance(msg["value"], (np.ndarray, np.generic)):
+            if any(map(jax_internals.is_tracer, jax.tree.leaves(msg["fn"].support))):
+                msg["value"] = jnp.asarray(msg["value"])
 
 
 @dataclass(frozen=True)

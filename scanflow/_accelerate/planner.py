@@ -13,7 +13,7 @@ refuses. The reasons for refusals are kept for `explain`.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -23,7 +23,7 @@ import numpy as np
 
 from scanflow._accelerate import anchor
 from scanflow._accelerate.accelerated import Accelerated, try_plan, with_valueless
-from scanflow._accelerate.arguments import data_in, state_of
+from scanflow._accelerate.arguments import Arguments, data_in, state_of
 from scanflow._chains import kinds
 from scanflow._chains.accelerator import Acceleration, Anchor, Findings
 from scanflow._chains.integrated import DEPENDS_ON_SUM
@@ -71,9 +71,20 @@ def accelerate(model: Callable, *args: object, **kwargs: object) -> Callable:
     planner.marginalize()
     planner.whiten()
     planner.pack()
-    data = data_in(model, (args, kwargs)) if planner.plan.last_shapes else {}
+    return _accelerated(model, (args, kwargs), planner)
+
+
+def marginalized(model: Callable, arguments: Arguments, names: Container[str]) -> Callable:
+    """The model with those of `names` integrated out that can be, and nothing else changed."""
+    planner = _Planner(partial(model, *arguments[0], **arguments[1]))
+    planner.marginalize(names)
+    return _accelerated(model, arguments, planner) if planner.plan.methods else model
+
+
+def _accelerated(model: Callable, arguments: Arguments, planner: "_Planner") -> Accelerated:
+    data = data_in(model, arguments) if planner.plan.last_shapes else {}
     fast = Accelerated(model, planner.plan, planner.verdicts(), data)
-    fast.proved_on = fast.live_on = state_of(model, (args, kwargs))
+    fast.proved_on = fast.live_on = state_of(model, arguments)
     return fast
 
 
@@ -191,8 +202,8 @@ class _Planner:
             self._refuse(name, method, reason)
         return info, findings
 
-    def marginalize(self) -> None:
-        names = self._candidates("marginalize")
+    def marginalize(self, only: Container[str] | None = None) -> None:
+        names = [x for x in self._candidates("marginalize") if only is None or x in only]
         # Ruling one site out changes the chains of the others, so repeat until all are whole.
         while names:
             info, findings = self._try(names, "marginalize")

@@ -244,7 +244,7 @@ def _sample(
                     "energy": rows.total_energy,
                     "accept_prob": rows.acceptance,
                     "num_steps": rows.leapfrogs,
-                    "step_size": rows.step,
+                    "adapt_state.step_size": rows.step,
                 }
             )
         check = partial(convergence.shortfalls, sampler.target.info, draws.by_chain(), ess)

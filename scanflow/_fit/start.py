@@ -159,10 +159,7 @@ def dispersed(sampler: Sampler, start: Start, random: np.random.Generator) -> St
     best = State(*(x[[centre.energy.argmin()] * chains] for x in centre))
     state = centre = where(np.isfinite(centre.energy), centre, best)
 
-    # Far beyond this energy, rounding hides whether a step is accurate, and NUTS cannot move.
-    ceiling = centre.energy + np.maximum(
-        0.1 / np.finfo(sampler.target.dtype).eps, np.abs(centre.energy)
-    )
+    ceiling = centre.energy + np.maximum(sampler.target.resolution, np.abs(centre.energy))
     offset, is_placed = widths * offsets(), np.zeros(chains, bool)
     for halvings in range(_HALVINGS):
         trial = evaluate(centre.position + offset / 2**halvings)

@@ -58,6 +58,7 @@ class Target:
     Attributes:
         info: The model's sites, with each latent under its own name.
         packed: The live entries of each packed site.
+        resolution: The energy beyond which rounding hides whether a step was accurate.
         staged: Maps a position to `((energy, (values of the latents, flags)), gradient)`. A program
             that reads only some of these computes only those.
     """
@@ -76,6 +77,7 @@ class Target:
             self.packed = {n: plan.live[n] for n, x in plan.methods.items() if x == "pack"}
         self.layout = Layout(shapes, {name for name, x in info.latents.items() if not x.axes})
         self.dtype = np.dtype(jnp.result_type(float))
+        self.resolution = 0.1 / np.finfo(self.dtype).eps
         is_summed = any(x.choices is not None for x in info.latents.values())
         names = [name for name, site in info.latents.items() if site.choices is None]
 

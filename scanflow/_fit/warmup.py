@@ -13,16 +13,17 @@ from scanflow._fit.metric import Metric, Window, distance
 from scanflow._fit.sampler import Sampler
 from scanflow._posterior.convergence import r_hat
 
-_ALONE = (5, 5, 5, 10, 10, 15)  # the lengths of the windows
-_POOLED = (25, 25, 50, 100, 200)
-_TUNING = 20
-_EARLY_DEPTH = 6
+# The lengths of the windows. The short ones have shallow trees, as their metrics are still poor.
+_ALONE, _POOLED_SHORT, _POOLED, _TUNING = (4, 4, 8), (6, 10), (20, 25, 50, 100, 200), 16
+_ALONE_DEPTH, _SHORT_DEPTH = 4, 5
+# A chain goes on alone while a window lowers its energy by this many standard deviations.
+_FALLING, _MOST_EXTRA_WINDOWS = 10.0, 20
 _SETTLED_SCALE, _SETTLED_R_HAT = 2.0, 1.2
-_MIRRORED = 0.15  # an autocorrelation; noise can lift a negative one this far
 _LONG_TREE = 32  # leapfrog steps
+_MIRRORED = 0.15  # an autocorrelation; noise can lift a negative one this far
 _NEGLIGIBLE = 10.0  # a log ratio of two modes' masses
 
-SHORTEST = sum(_ALONE) + _POOLED[0] + _TUNING
+SHORTEST = sum(_ALONE + _POOLED_SHORT) + _POOLED[0] + _TUNING
 
 
 class Warmup:
@@ -53,15 +54,29 @@ class Warmup:
         sampler = self._sampler
         self._set_steps(self._first_step)
         for length in _ALONE:
-            sampler.metrics = [Metric.diagonal(x, self._dense) for x in self._scales]
-            window, energies, _ = self._run(np.full(length, 2.0), _EARLY_DEPTH)
-            old, self._scales = self._scales, window.scales(self._scales)
-            # The step may grow as far as the scale that limited it has shrunk.
-            steps = sampler.state.step * np.maximum((old / self._scales).max(1), 1)
-            self._set_steps(np.maximum(sampler.state.step, np.minimum(steps, self._first_step)))
-        self._leave_negligible_modes(energies)
+            energies = self._run_alone(length)
+        for _ in range(_MOST_EXTRA_WINDOWS):
+            if (energies[:, 0] - energies[:, -1] < _FALLING * len(self._scales.T) ** 0.5).all():
+                break
+            energies = self._run_alone(_ALONE[-1])
         scales = np.exp(np.median(np.log(self._scales), 0))
         sampler.metrics = [Metric.diagonal(scales, self._dense)] * sampler.chains
+        for length in _POOLED_SHORT:
+            window, _, _ = self._run(_decaying(length), _SHORT_DEPTH)
+            sampler.metrics = [window.pooled(sampler.metrics[0])] * sampler.chains
+
+    def _run_alone(self, length: int) -> np.ndarray:
+        """Run a window in which each chain has its own metric, and return the energies."""
+        sampler, old = self._sampler, self._scales
+        sampler.metrics = [Metric.diagonal(x, self._dense) for x in old]
+        window, energies, _ = self._run(np.full(length, 2.0), _ALONE_DEPTH)
+        self._scales, steps = window.scales(old), sampler.state.step
+        # A step may grow as far as the scale that limited it has shrunk. It starts afresh where the
+        # energy is so large that rounding alone has been rejecting the moves.
+        growth = (old / self._scales).max(1)
+        growth[np.abs(energies[:, -1]) > sampler.target.resolution] = np.inf
+        self._set_steps(np.maximum(steps, np.minimum(steps * growth, self._first_step)))
+        return energies
 
     def learn_metric(self) -> None:
         """Run pooled windows, each time from where the last call stopped."""
@@ -89,17 +104,17 @@ class Warmup:
         means, but leaves each draw's distance from the centre much as it was, and R-hat tests that
         too. A quarter of a period costs half as much, and renews both.
         """
-        sampler, steps, outer = self._sampler, [], []
+        sampler, steps, leapfrogs, outer = self._sampler, [], [], []
         for rows in sampler.run(_decaying(_TUNING)):
             steps.append(rows.step)
+            leapfrogs.append(rows.leapfrogs)
             outer.append(rows.position[..., : sampler.target.layout.outer].astype(float))
         step = np.exp(np.median(np.log(np.hstack(steps)[:, _TUNING // 4 :]).mean(1)))
         self._set_steps(factor * step)
         centred = (draws := np.hstack(outer)) - draws.mean((0, 1))
         lagged = (centred[:, 1:] * centred[:, :-1]).mean((0, 1))
         if factor == 1 and (lagged < _MIRRORED * centred.var((0, 1))).all():
-            # A tree of depth n ends about 2 ** (n - 1) steps from where it began.
-            sampler.depth = max(2, round(np.log2(np.pi / 2 / step)) + 1)
+            sampler.depth = max(2, round(np.log2(np.median(np.hstack(leapfrogs)) + 1)) - 1)
 
     def _leave_negligible_modes(self, energies: np.ndarray) -> bool:
         """Move each chain that has settled in a mode of negligible mass to the best chain.

@@ -30,11 +30,7 @@ def compiled(fn: Callable[[], T]) -> T:
         return fn()
     jaxpr, template = trace_arrays(fn)
     body, constants = jax_internals.open_jaxpr(jaxpr)
-    # A light program is compiled with few optimisations, unless it has a `while`. Under those
-    # options a rejection sampler can evaluate its test twice with different rounding, and give -1.
-    is_light = sum(map(cost_of, body.eqns)) < tuning().worth_optimising and not any(
-        inner.primitive.name == "while" for eqn in body.eqns for inner in nested_equations(eqn)
-    )
+    is_light = sum(map(cost_of, body.eqns)) < tuning().worth_optimising and not may_reject(jaxpr)
     is_transformed = any(map(jax_internals.is_tracer, constants))
     # JAX does not accept compiler options under `grad`.
     options = jax_internals.QUICK_TO_COMPILE if is_light and not is_transformed else {}
@@ -44,6 +40,16 @@ def compiled(fn: Callable[[], T]) -> T:
         lambda: jax.jit(jax_internals.as_function(jaxpr), compiler_options=options),
     )
     return template.fill(program(*constants))
+
+
+def may_reject(jaxpr: jax_internals.Jaxpr) -> bool:
+    """Whether a program has a `while`, as a rejection sampler does. It then needs XLA's defaults.
+
+    With the options that compile sooner, such a sampler can evaluate its test twice with different
+    rounding, and give -1.
+    """
+    equations = jax_internals.open_jaxpr(jaxpr)[0].eqns
+    return any(x.primitive.name == "while" for eqn in equations for x in nested_equations(eqn))
 
 
 def kept(key: Hashable, make: Callable[[], T]) -> T:

@@ -16,7 +16,7 @@ from jax import lax
 
 from scanflow._compat import jax_internals
 from scanflow._compat.jax_internals import Atom, Equation, Jaxpr, Literal
-from scanflow._ir.compiled import kept
+from scanflow._ir.compiled import kept, may_reject
 from scanflow._ir.trees import is_key, zeros_of
 from scanflow._types import Array, PyTree, Tensor
 
@@ -54,7 +54,10 @@ class Staged:
 
         With `rows`, it maps over the leading axis of its arguments, which may be up to that long.
         """
-        arguments = jax.device_put(self.arguments)
+        arguments, options = (
+            jax.device_put(self.arguments),
+            {} if may_reject(self._jaxpr) else options,
+        )
 
         def run(arguments: list[Array], count: Array, args: list[Array]) -> list[Array]:
             one = self.bind(arguments)

@@ -15,7 +15,7 @@ from scanflow._types import Shape
 if TYPE_CHECKING:
     from xarray import Dataset
 
-_STATISTICS = {
+STATISTICS = {
     "adapt_state.step_size": "step_size",
     "num_steps": "n_steps",
     "accept_prob": "acceptance_rate",
@@ -54,13 +54,23 @@ def _dataset(variables: Mapping[str, tuple], coords: Mapping[str, object]) -> "D
 def statistics(fields: Mapping[str, object]) -> "Dataset":
     """The `sample_stats` group: the sampler's scalar fields, under ArviZ's names for them."""
     arrays = {
-        _STATISTICS.get(k, k): np.asarray(x)
-        for k, x in fields.items()
-        if getattr(x, "ndim", 0) == 2
+        STATISTICS.get(k, k): np.asarray(x) for k, x in fields.items() if getattr(x, "ndim", 0) == 2
     }
     if "potential_energy" in arrays:
         arrays["lp"] = -arrays.pop("potential_energy")
     return _dataset({name: (("chain", "draw"), x) for name, x in arrays.items()}, {})
+
+
+def coordinates(draws: Mapping[str, np.ndarray], chains: int) -> "Dataset":
+    """A group of arrays that are no sites of the model as written, so their axes have no names."""
+    variables = {
+        name: (
+            ("chain", "draw", *(f"{name}_dim_{i}" for i in range(x.ndim - 1))),
+            _by_chain(x, chains),
+        )
+        for name, x in draws.items()
+    }
+    return _dataset(variables, {})
 
 
 def _with_nan(values: np.ma.MaskedArray) -> np.ndarray:

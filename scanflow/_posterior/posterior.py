@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import jax
 import numpy as np
@@ -11,10 +11,10 @@ from numpyro import handlers
 from numpyro.infer import MCMC
 
 from scanflow._accelerate.accelerated import Coordinates
-from scanflow._accelerate.arguments import Arguments, data_in, first_difference
+from scanflow._accelerate.arguments import Arguments, Data, data_in, first_difference
 from scanflow._compat import numpyro_internals
 from scanflow._compat.tracebacks import warn
-from scanflow._posterior import arviz, convergence, per_draw
+from scanflow._posterior import arviz, convergence, per_draw, stored_fit
 from scanflow._posterior.batches import over_draws
 from scanflow._posterior.diagnostics import Diagnostics, Summary
 from scanflow._posterior.draws import check_params, checked_draws
@@ -60,34 +60,46 @@ class Posterior:
 
     Args:
         model: A NumPyro model, or one from `accelerate`.
-        draws: A finished `MCMC`, or a dict of arrays with one leading axis. It must hold every
-            latent that is neither summed nor integrated out.
+        draws: A finished `MCMC`, what `to_arviz` gave, or a dict of arrays with one leading axis.
+            It must hold every latent that is neither summed nor integrated out.
     """
 
     def __init__(
         self,
         model: Callable,
-        draws: Mapping[str, ArrayLike] | MCMC,
+        draws: Mapping[str, ArrayLike] | MCMC | Any,
         *args: object,
         **kwargs: object,
     ) -> None:
         require_no_handlers()
-        mcmc = draws if isinstance(draws, MCMC) else None
-        if not callable(model) or not (mcmc or isinstance(draws, Mapping)):
+        mcmc, is_stored = (
+            draws if isinstance(draws, MCMC) else None,
+            stored_fit.is_stored_fit(draws),
+        )
+        if not callable(model) or not (mcmc or is_stored or isinstance(draws, Mapping)):
             raise TypeError(
-                "sf.Posterior takes a model and then an MCMC or a dict of draws, but got "
-                f"{type(model).__name__} and {type(draws).__name__}."
+                "sf.Posterior takes a model and then an MCMC or a dict of draws, or what `to_arviz` "
+                f"gave, but got {type(model).__name__} and {type(draws).__name__}."
             )
-        chains, statistics = 1, {}
+        chains, statistics, diagnostics = 1, {}, None
         if mcmc is not None:
             _check_run(mcmc, model, (args, kwargs))
             chains, statistics = mcmc.num_chains, mcmc.get_extra_fields(group_by_chain=True)
             draws = mcmc.get_samples()
+        elif is_stored:
+            sizes, statistics = cast(Any, draws)["posterior"].sizes, stored_fit.statistics(draws)
+            if record := stored_fit.Record.of(draws):
+                _require_same_data(data_in(model, (args, kwargs)), record.data)
+                diagnostics = record.diagnostics
+            model, draws = stored_fit.model_and_draws(draws, model, (args, kwargs))
+            chains, draws[""] = sizes["chain"], np.empty(sizes["chain"] * sizes["draw"])
         whole = partial(on_whole_data, model, *args, **kwargs)
         self._info = ModelInfo(whole, per_draw.MARGINALISED)
         draws, count = checked_draws(self._info, draws)
-        check_params(whole, self._info, draws, may_be_svi=mcmc is None)
-        self._contents = Contents(model, args, kwargs, draws, count, chains, statistics)
+        check_params(whole, self._info, draws, may_be_svi=mcmc is None and not statistics)
+        self._contents = Contents(
+            model, args, kwargs, draws, count, chains, statistics, diagnostics
+        )
 
     @classmethod
     def _of(cls, contents: Contents, info: ModelInfo) -> Self:
@@ -202,6 +214,8 @@ class Posterior:
     ) -> Any:
         """ArviZ's container, with the posterior, the data, replicates and the log-likelihood.
 
+        `Posterior` takes it back, also after `to_netcdf`, so this is the way to keep a fit.
+
         Args:
             coords: Labels, by the name of an axis: a plate's or a loop's, else `time` or `unit`.
             dims: Other names for the axes of a site.
@@ -235,8 +249,16 @@ class Posterior:
         except NoSampler as error:
             warn(f"to_arviz leaves the replicates out: {error}")
             replicates = {}
+        model, args, kwargs, *_ = self._contents
+        hidden = [name for name in as_written.latents if name not in draws]
+        record = stored_fit.Record(
+            hidden, data_in(model, (args, kwargs)), self._contents.diagnostics
+        )
+        posterior = axes.dataset(self.sample(sample_key), chains)
+        last_states = {name: x for name, x in draws.items() if name not in as_written.sites}
         groups = {
-            "posterior": axes.dataset(self.sample(sample_key), chains),
+            "posterior": posterior.assign_attrs({stored_fit.ATTRIBUTE: record.as_json()}),
+            stored_fit.COORDINATES: arviz.coordinates(last_states, chains),
             "posterior_predictive": axes.dataset(replicates, chains),
             "observed_data": axes.data(data, unscored),
             "log_likelihood": likelihood,
@@ -262,10 +284,14 @@ def _check_run(mcmc: MCMC, model: Callable, arguments: Arguments) -> None:
     fitted = data_in(
         getattr(mcmc.sampler, "model", None) or model, numpyro_internals.arguments_of(mcmc)
     )
-    if name := first_difference(data_in(model, arguments), fitted):
+    _require_same_data(data_in(model, arguments), fitted)
+
+
+def _require_same_data(given: Data, fitted: Data) -> None:
+    if name := first_difference(given, fitted):
         raise ValueError(
             f"sf.Posterior takes the arguments that the MCMC was run on, but `{name}` differs from "
             "those, and the draws are no posterior for other data. Pass the same arguments, and a "
             "longer span to `forecast`. To hold the parameters at their draws on purpose, pass "
-            "`mcmc.get_samples()`."
+            "them as a dict, such as `mcmc.get_samples()`."
         )

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from scanflow._goal import Query
-from scanflow._ir.trees import add_up
+from scanflow._ir.trees import add_up, is_float
 from scanflow._types import Array, Key
 
 
@@ -61,7 +61,9 @@ class Best(Semiring):
 class Draw(Semiring):
     """Forward filtering and backward sampling: the gradient marks a path drawn from the posterior.
 
-    The value is `logsumexp`, but its derivative is that of one term, drawn by the Gumbel-max trick.
+    The value is `logsumexp`, but its derivative is that of one term, drawn by inverting the CDF.
+    In place of a key it takes uniform numbers, one for each sum: a scan draws those for all its
+    steps at once, which is many times faster than step by step.
     """
 
     def __init__(self, key: Key, counter: Iterator[int]) -> None:
@@ -69,7 +71,11 @@ class Draw(Semiring):
 
     def __call__(self, x: Array, axis: int, key: Key | None) -> Any:
         assert key is not None
-        scores = x - jnp.max(x, axis, keepdims=True) + jax.random.gumbel(key, x.shape, x.dtype)
+        weights = jnp.moveaxis(lax.stop_gradient(jnp.exp(x - x.max(axis, keepdims=True))), axis, -1)
+        uniform = key if is_float(key) else jax.random.uniform(key, weights.shape[:-1], x.dtype)
+        cumulative = jnp.where(weights > 0, weights.cumsum(-1), 0)
+        scores = cumulative >= (1 - uniform[..., None]) * cumulative.max(-1, keepdims=True)
+        scores = jnp.moveaxis(scores, -1, axis)
         picked = _pick(x, scores, axis)
         change = jnp.where(jnp.isfinite(picked), picked - lax.stop_gradient(picked), 0)
         return lax.stop_gradient(logsumexp(x, axis)) + change
@@ -87,7 +93,9 @@ def semiring_for(query: Query | None) -> Semiring:
 
 def _pick(x: Array, scores: Array, axis: int) -> Array:
     """The entry of `x` at which `scores` is largest along `axis`."""
-    return jnp.take_along_axis(x, jnp.argmax(scores, axis, keepdims=True), axis).squeeze(axis)
+    places = lax.broadcasted_iota(int, x.shape, axis % x.ndim)
+    # The derivative of a gather is a scatter, which is slow in a scan.
+    return jnp.where(places == jnp.argmax(scores, axis, keepdims=True), x, 0).sum(axis)
 
 
 class Factor(NamedTuple):

@@ -101,7 +101,8 @@ def forward(
     alpha, total = _rescaled(_for_every_member(trellis, alpha), semiring)
     if not len(trellis.arrival):
         return total, alpha
-    keys = None if key is None else jax.random.split(key, len(trellis.arrival))
+    shape = len(trellis.arrival), *alpha.shape
+    keys = None if key is None else jax.random.uniform(key, shape, alpha.dtype)
     alpha, rest = _fastest_pass(trellis, alpha, semiring, keys)
     return total + rest, alpha
 
