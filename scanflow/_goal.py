@@ -73,6 +73,7 @@ class Run(Messenger):
         reports: What each primitive did, for `explain`.
         verdicts: If the model is accelerated, each latent's method and the reasons for it.
         has_marginalised_sites: Whether it leaves any site out of the trace.
+        accelerated_models: How many have been called. One may wrap another.
     """
 
     def __init__(self, goal: Goal) -> None:
@@ -82,6 +83,7 @@ class Run(Messenger):
         self.reports: list[Any] = []
         self.verdicts: Mapping[str, str] | None = None
         self.has_marginalised_sites = False
+        self.accelerated_models = 0
 
     def __enter__(self) -> Self:
         super().__enter__()

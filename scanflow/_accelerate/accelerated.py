@@ -323,6 +323,7 @@ class Accelerated:
         methods = (self.plan if goal.acceleration == "all" else self._marginal_plan()).methods
         if stated is not None:
             stated.verdicts = self.verdicts
+            stated.accelerated_models += 1
             stated.has_marginalised_sites |= "marginalize" in methods.values()
         if goal.acceleration == "none" or not methods or not stack:
             return model()

@@ -1,6 +1,6 @@
 """The parts of JAX that carry no promise of stability."""
 
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -263,13 +263,13 @@ def fingerprint(
     body: Jaxpr,
     with_derivatives: bool,
     place_of: Callable[[object], int | None] = lambda value: None,
-    inside: Container[str] = (),
+    inside: Callable[[Equation], bool] = lambda eqn: False,
 ) -> tuple | None:
     """Return a key that two jaxprs share only if they compute the same function of their constants.
 
     With `with_derivatives`, their derivatives must agree too. The result is None if there is no
     such key. A number that has a `place_of` counts as the argument at that place, in `body` itself
-    and in the bodies of the primitives named by `inside`.
+    and in the bodies of the equations for which `inside` holds.
     """
 
     def of_array(value: Any, is_lifted: bool) -> Hashable:
@@ -308,7 +308,7 @@ def fingerprint(
                 raise _Incomparable
             if name in CUSTOM_DERIVATIVE:
                 params = {"body": called_body(eqn)}
-            lifts = is_lifted and name in inside
+            lifts = is_lifted and inside(eqn)
             settings = tuple((key, of_parameter(value, lifts)) for key, value in params.items())
             parts.append((eqn.primitive, settings, eqn.ctx, *map(of_atom, eqn.invars)))
             for position, var in enumerate(eqn.outvars):

@@ -1,7 +1,8 @@
 """`fit`: accelerate, find a start, warm up, and draw until the chains have converged."""
 
 import math
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -82,12 +83,16 @@ def fit(
         bar = stack.enter_context(
             tqdm(desc="compiling", total=warmup.SHORTEST, unit="step", disable=not progress)
         )
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Out-of-support values")  # an error will name the site
         workers = ThreadPoolExecutor(thread_name_prefix="scanflow")
         stack.callback(workers.shutdown, wait=False, cancel_futures=True)
 
         model = planner.accelerate(model, *args, **kwargs) if accelerate else model
         target = _target(model, args, kwargs)
-        given = _given(init, target.info, chains)
+        given = _given(
+            init, target.info, model.plan.methods if isinstance(model, Accelerated) else (), chains
+        )
         centres = start.survey(target, given)
 
         def on_progress(steps: int) -> None:
@@ -99,6 +104,8 @@ def fit(
         )
         state = start.dispersed(sampler, centres, random)
         sampler.state = state or start.refuse(target, centres, given[0])
+        first, _ = sampler.values(sampler.state.position[:, None])
+        start.check_hidden_nans(target, {name: x[0, 0] for name, x in first.items()})
         adaptation = warmup.Warmup(sampler, centres.widths)
         bar.set_description("warming up")
         adaptation.find_posterior()
@@ -191,7 +198,9 @@ def _target(model: Callable, args: tuple, kwargs: dict) -> Target:
     return Target(whole, info, model.plan if isinstance(model, Accelerated) else None)
 
 
-def _given(init: object, info: ModelInfo, chains: int) -> list[dict[str, np.ndarray]]:
+def _given(
+    init: object, info: ModelInfo, integrated: Container[str], chains: int
+) -> list[dict[str, np.ndarray]]:
     """The starting values that the user gives, for each chain."""
     shapes = {n: x.shape or () for n, x in info.latents.items() if x.choices is None}
     dtype = jax.numpy.result_type(float)
@@ -206,6 +215,11 @@ def _given(init: object, info: ModelInfo, chains: int) -> list[dict[str, np.ndar
         )
     values = {}
     for name, value in (init or {}).items():
+        if name not in info.sites and name not in integrated:
+            raise ValueError(
+                f"`init` has a value for '{name}', which is no latent of the model. Those that "
+                f"NUTS samples are {', '.join(map(repr, shapes))}."
+            )
         if name in shapes:
             try:
                 values[name] = np.broadcast_to(np.asarray(value, dtype), shapes[name])
@@ -236,7 +250,9 @@ def _sample(
         for rows in sampler.run(np.zeros(more)):
             if rows.diverging.any() and not is_last:
                 return None
-            draws.append(sampler.values(rows.position))
+            values, flags = sampler.values(rows.position)
+            flags.raise_first()
+            draws.append(values)
             statistics.append(
                 {
                     "diverging": rows.diverging,

@@ -10,7 +10,7 @@ Ctrl-C reaches it at once.
 """
 
 from collections.abc import Callable, Hashable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
@@ -83,7 +83,7 @@ class Placement:
                 examples,
             )
             lowered = jax.jit(whole, out_shardings=where).lower(self._arguments, *kinds)
-            return self._workers.submit(self._with_precision, lowered.compile, options).result()
+            return _result(self._workers.submit(self._with_precision, lowered.compile, options))
 
         shapes = tuple(x.shape[not self._is_one_call :] for x in jax.tree.leaves(examples))
         shardings = tuple(x.sharding for x in self._arguments)
@@ -102,11 +102,18 @@ class Placement:
             )
 
         if self._is_one_call:
-            return start(args).result()
+            return _result(start(args))
         each = (start(jax.tree.map(lambda x, i=i: x[i], args)) for i in range(self._chains))
         # Programs that communicate between devices could deadlock if they ran at once.
-        results = [x.result() for x in (each if self._takes_turns else list(each))]
+        results = [_result(x) for x in (each if self._takes_turns else list(each))]
         return jax.tree.map(lambda *rows: np.stack(rows), *results)
+
+
+def _result(future: Future[T]) -> T:
+    """Wait in short spells, since not every platform lets Ctrl-C end a wait."""
+    while not future.done():
+        wait([future], 0.2)
+    return future.result()
 
 
 def _default_devices() -> list[Any]:

@@ -14,6 +14,7 @@ from scanflow._fit.metric import Metric
 from scanflow._fit.placement import Placement
 from scanflow._fit.target import Target
 from scanflow._ir.staged import each_row, padded
+from scanflow._trace.flags import Flags
 from scanflow._types import Array
 
 # A call of the compiled sampler makes at most this many transitions, holds at most this many
@@ -85,17 +86,14 @@ class Sampler:
             self._on_progress(len(now))
             yield rows
 
-    def values(self, positions: np.ndarray) -> dict[str, np.ndarray]:
-        """The latents at the positions of one block. It raises what the model has flagged there."""
+    def values(self, positions: np.ndarray) -> tuple[dict[str, np.ndarray], Flags]:
+        """The latents at the positions of one block, and what the model has flagged there."""
         count = positions.shape[1]
         leaves = self._constrain(
             np.full(self.chains, count, "int32"), padded(positions, self._rows, 1)
         )
-        values, flags = jax.tree.unflatten(
-            jax.tree.structure(self._like), (x[:, :count] for x in leaves)
-        )
-        flags.raise_first()
-        return values
+        rows = (x[:, :count] for x in leaves)
+        return jax.tree.unflatten(jax.tree.structure(self._like), rows)
 
     def _block(self, rates: np.ndarray, depth: int) -> Block:
         shape, dtype = (len(rates), self.chains), self.target.dtype

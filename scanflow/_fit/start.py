@@ -27,20 +27,26 @@ from scanflow._fit.kernel import State
 from scanflow._fit.sampler import Sampler
 from scanflow._fit.target import Target
 from scanflow._ir.staged import Staged
-from scanflow._ir.trees import extend_to
+from scanflow._ir.trees import extend_to, is_float
 from scanflow._posterior.per_draw import AS_WRITTEN, Trace, densities, seeded_if_needed
 from scanflow._sites.distribution import entries_of
-from scanflow._sites.layers import each_entry, unwrapped, with_event_axes
+from scanflow._sites.layers import each_entry, nan_parameters, unwrapped, with_event_axes
 from scanflow._sites.publish import live
 from scanflow._sites.record import full_shape
 from scanflow._trace import nans
 from scanflow._trace.flags import Flags
 from scanflow._trace.frame import FRAMES, stating
+from scanflow._trace.model_info import is_discrete
 from scanflow._types import Array
 
-_WIDTH = 1.5  # the largest offset, in prior standard deviations of at most one unit
+_WIDTH = 2.0  # the largest offset, in standard deviations of the prior
 _HALVINGS, _WIDER_TRIES = 10, 30
 _IMPOSSIBLE = 1e29  # an energy above this stands for a density of zero
+
+_NAN = (
+    "site '{}' has a NaN density at {{entry}}, so sf.fit found no start. A gap or a NaN covariate "
+    f"reaches it, or a parameter is invalid. {nans.REMEDY}"
+)
 
 Values = Mapping[str, np.ndarray]
 
@@ -69,7 +75,7 @@ def _trace_at_centre(target: Target, given: Values, spreads: dict[str, Array]) -
         if site["type"] != "sample" or site["value"] is not None:
             return None
         shape, name = full_shape(site), site["name"]
-        if site["fn"].support.is_discrete:
+        if is_discrete(site):
             return site["fn"].support.feasible_like(jnp.zeros(shape, int))
         value, spread = _typical(site["fn"])
         if not FRAMES:
@@ -99,7 +105,7 @@ def survey(target: Target, init: Sequence[Values]) -> Start:
     def centre(given: Values) -> tuple[dict[str, Array], dict[str, Array]]:
         spreads: dict[str, Array] = {}
         trace, parts = _trace_at_centre(target, given, spreads), {}
-        if any(site.choices is not None for site in target.info.latents.values()):
+        if target.is_summed:
             numpyro_internals.require_plates(trace)
         for own, name in names.items():
             if name in trace:
@@ -122,7 +128,8 @@ def survey(target: Target, init: Sequence[Values]) -> Start:
         centres.append(np.nan_to_num(layout.join(parts, 0), posinf=0, neginf=0))
     widths = np.abs(layout.join(spreads, 1))
     is_given = layout.join({own: np.ones(()) for own, x in names.items() if x in init[0]}, 0) > 0
-    widths = _WIDTH * np.where(widths > 0, np.minimum(widths, 1), 1)
+    # A vague prior says little about the scale, so the centre's distance from the origin caps it.
+    widths = _WIDTH * np.where(widths > 0, np.minimum(widths, np.maximum(np.abs(centres[0]), 1)), 1)
     return Start(np.array(centres), widths, is_given)
 
 
@@ -170,6 +177,27 @@ def dispersed(sampler: Sampler, start: Start, random: np.random.Generator) -> St
     return state
 
 
+def check_hidden_nans(target: Target, values: Values) -> None:
+    """Raise if a discrete site has a NaN parameter at these values of the latents.
+
+    Its density can be finite all the same, and the sampler would then ignore that entry.
+    """
+    if not any(is_float(x) and np.isnan(x).any() for x in target.staged.arguments):
+        return
+
+    def flags_at(values: Values) -> Flags:
+        flags = Flags()
+        for name, site in _trace_at_centre(target, values, {}).items():
+            if site.get("is_observed") and site["type"] == "sample" and is_discrete(site):
+                hidden = nan_parameters(entries_of(site["fn"]), unless_masked=True)
+                flags.add(_NAN.format(name), jnp.isnan(hidden) & live(site))
+        return flags
+
+    staged = Staged(flags_at, values)
+    if staged.result:
+        staged.compiled(QUICK_TO_COMPILE)(values).raise_first()
+
+
 def refuse(target: Target, start: Start, given: Values) -> NoReturn:
     """Raise an error that names the site and the entry at which the centre fails."""
 
@@ -179,11 +207,7 @@ def refuse(target: Target, start: Start, given: Values) -> NoReturn:
             found = densities(trace)
         flags = Flags()
         for name, density in found.items():
-            flags.add(
-                f"site '{name}' has a NaN density at {{entry}}, so sf.fit found no start. A gap or "
-                f"a NaN covariate reaches it, or a parameter is invalid. {nans.REMEDY}",
-                jnp.isnan(density) & live(trace[name]),
-            )
+            flags.add(_NAN.format(name), jnp.isnan(density) & live(trace[name]))
         for name, density in found.items():
             if trace[name]["is_observed"]:
                 flags.add(
@@ -202,7 +226,8 @@ def refuse(target: Target, start: Start, given: Values) -> NoReturn:
         return flags
 
     Staged(flags_at_centre).compiled(QUICK_TO_COMPILE)().raise_first()
-    _, gradient = target.staged.compiled(QUICK_TO_COMPILE)(start.centres[0].astype(target.dtype))
+    nearby = start.centres[0] + 0.01 * start.widths * ~start.is_given  # a centre is often a kink
+    _, gradient = target.staged.compiled(QUICK_TO_COMPILE)(nearby.astype(target.dtype))
     flags = Flags()
     for name, part in target.layout.split(gradient).items():
         flags.add(

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Container, Mapping
-from functools import partial
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -59,14 +59,13 @@ class Target:
         info: The model's sites, with each latent under its own name.
         packed: The live entries of each packed site.
         resolution: The energy beyond which rounding hides whether a step was accurate.
-        staged: Maps a position to `((energy, (values of the latents, flags)), gradient)`. A program
-            that reads only some of these computes only those.
     """
 
     def __init__(self, model: Model, info: ModelInfo, plan: Acceleration | None) -> None:
-        """`plan` is that of an accelerated model. Without it, one more trace finds the shapes."""
+        """`plan` is given if the model is accelerated, and saves a trace to find the shapes."""
         self.model, self.info = model, info
-        latents = (info if plan else ModelInfo(model)).latents
+        plan = plan if info.accelerated_models == 1 else None  # it may wrap another
+        latents = (info if plan or not info.accelerated_models else ModelInfo(model)).latents
         shapes = {n: x.unconstrained_shape or () for n, x in latents.items() if x.choices is None}
         self.packed: dict[str, np.ndarray] = {}
         if plan:
@@ -78,20 +77,28 @@ class Target:
         self.layout = Layout(shapes, {name for name, x in info.latents.items() if not x.axes})
         self.dtype = np.dtype(jnp.result_type(float))
         self.resolution = 0.1 / np.finfo(self.dtype).eps
-        is_summed = any(x.choices is not None for x in info.latents.values())
-        names = [name for name, site in info.latents.items() if site.choices is None]
+        self.is_summed = any(x.choices is not None for x in info.latents.values())
 
-        def energy(position: Array) -> tuple[Array, tuple[dict[str, Array], Flags]]:
-            # Validation gives data outside their support a density of zero.
-            with numpyro.validation_enabled():
-                total, run, trace = density.potential(
-                    partial(seeded_if_needed, model, 0),
-                    self.layout.split(position),
-                    info.plate_rank if is_summed else None,
-                )
-            values = {n: jnp.broadcast_to(trace[n]["value"], info.sites[n].shape) for n in names}
-            idle = (position[self.layout.used :] ** 2).sum() / 2
-            return (total + idle).astype(self.dtype), (values, Flags.of(run))
+    @cached_property
+    def staged(self) -> Staged:
+        """Maps a position to `((energy, (values of the latents, flags)), gradient)`.
 
+        A program that reads only some of these computes only those.
+        """
         example = np.zeros(self.layout.size, self.dtype)
-        self.staged = Staged(jax.value_and_grad(energy, has_aux=True), example)
+        return Staged(jax.value_and_grad(self._energy, has_aux=True), example)
+
+    def _energy(self, position: Array) -> tuple[Array, tuple[dict[str, Array], Flags]]:
+        with numpyro.validation_enabled():  # data outside their support then have no density
+            total, run, trace = density.potential(
+                partial(seeded_if_needed, self.model, 0),
+                self.layout.split(position),
+                self.info.plate_rank if self.is_summed else None,
+            )
+        values = {
+            name: jnp.broadcast_to(trace[name]["value"], site.shape)
+            for name, site in self.info.latents.items()
+            if site.choices is None
+        }
+        idle = (position[self.layout.used :] ** 2).sum() / 2
+        return (total + idle).astype(self.dtype), (values, Flags.of(run))

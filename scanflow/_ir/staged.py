@@ -25,8 +25,6 @@ T = TypeVar("T")
 # XLA simplifies the arithmetic around these, so they stay literals.
 _SIMPLE = (0, 0.5, 1, 2, math.inf)
 _CALLS = {jax_internals.CALL, "remat2", *jax_internals.CUSTOM_DERIVATIVE}
-# The primitives that can be traced again around other numbers. Any other keeps those it holds.
-_REBUILT = {"scan", "cond", "while", *_CALLS}
 
 
 class Staged:
@@ -43,7 +41,9 @@ class Staged:
         self._places: dict[Hashable, int] = {}  # of the lifted numbers among the arguments
         self._holders: set[int] = set()  # the `id` of each equation whose bodies hold any
         self._lift_from(self._jaxpr, is_outermost=True)
-        self._structure = jax_internals.fingerprint(self._jaxpr, False, self._place_of, _REBUILT)
+        self._structure = jax_internals.fingerprint(
+            self._jaxpr, False, self._place_of, _can_rebuild
+        )
 
     def kept(self, use: Hashable, compile_: Callable[[], T]) -> T:
         """Return the program for this structure and this `use`, from `compile_()` if it is new."""
@@ -121,7 +121,7 @@ class Staged:
                 self.arguments.append(value)
         is_holder = bool(found)
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name in _REBUILT and sum(map(self._lift_from, _bodies(eqn))):
+            if _can_rebuild(eqn) and sum(map(self._lift_from, _bodies(eqn))):
                 self._holders.add(id(eqn))
                 is_holder = True
         return is_holder
@@ -192,6 +192,13 @@ def _identity(value: Any) -> Hashable:
     array = np.asarray(value)
     is_simple = not array.ndim and (array.dtype.kind not in "if" or abs(array.item()) in _SIMPLE)
     return None if is_simple else (array.dtype, array.shape, array.tobytes())
+
+
+def _can_rebuild(eqn: Equation) -> bool:
+    """Whether an equation can be traced again around other numbers. Any other keeps its own."""
+    if eqn.primitive.name == "while":  # `vmap` can give it a predicate that `lax` would refuse
+        return not eqn.params["cond_jaxpr"].out_avals[0].shape
+    return eqn.primitive.name in {"scan", "cond", *_CALLS}
 
 
 def _bodies(eqn: Equation) -> Sequence[Jaxpr]:

@@ -101,7 +101,7 @@ class ModelInfo:
                 return None
             families.add(family_of(site["fn"]))
             value = jnp.full(full_shape(site), source(site["name"]))
-            return value.astype(int if _is_discrete(site) else float)
+            return value.astype(int if is_discrete(site) else float)
 
         with (
             stating(goal._replace(source=source)) as run,
@@ -127,6 +127,7 @@ class ModelInfo:
             self.sites[name] = _site_info(site, unset.get(name))
         self._output_keys = [key for key, _ in run.outputs]
         self.has_marginalised_sites = run.has_marginalised_sites
+        self.accelerated_models = run.accelerated_models
         sources, found = {}, sources  # the model's handlers may outlive this trace
         return values, found, seed
 
@@ -236,7 +237,7 @@ class _Decisions(Dependence):
         return super().transfer(graph, node, facts)
 
 
-def _is_discrete(site: Message) -> bool:
+def is_discrete(site: Message) -> bool:
     """A user's own distribution may declare no support."""
     return getattr(site["fn"].support, "is_discrete", False)
 
@@ -248,7 +249,7 @@ def _site_info(site: Message, families: set[str] | None) -> SiteInfo:
         is_array = jax.tree_util.all_leaves([site["value"]])
         return SiteInfo(site["type"], np.shape(site["value"]) if is_array else None, *place)
     fn, shape, unconstrained = site["fn"], full_shape(site), None
-    if families and not _is_discrete(site):
+    if families and not is_discrete(site):
         with suppress(NotImplementedError):  # a support need not have a bijection
             unconstrained = biject_to(fn.support).inverse_shape(shape)
     return SiteInfo(
