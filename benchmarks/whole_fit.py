@@ -92,17 +92,14 @@ def _measured(module, case, form, seed):
 @cache
 def _medians(contenders):
     """Each contender is a module with a function `job`, and that function's arguments."""
-    runs = [
-        [
-            json.loads(
-                subprocess.check_output([sys.executable, "-m", __name__, json.dumps([*x, seed])])
-            )
-            for x in contenders
-        ]
-        for seed in range(SEEDS)
-    ]
+
+    def run(*arguments):
+        command = [sys.executable, "-m", __name__, json.dumps(arguments)]
+        return json.loads(subprocess.check_output(command))
+
+    runs = [[run(*contender, seed) for contender in contenders] for seed in range(SEEDS)]
     return [
-        {field: np.median([run[field] for run in own]) for field in own[0]}
+        {field: np.median([x[field] for x in own]) for field in own[0]}
         for own in zip(*runs, strict=True)
     ]
 

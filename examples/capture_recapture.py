@@ -4,13 +4,13 @@ A bird enters the loop when it is marked and leaves it when it dies. Nobody sees
 exit depends on a hidden state. NUTS sums that out, and `sf.smooth` says who may still be alive.
 """
 
+import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from common import fit, parse_args, save
-from numpyro.infer import NUTS
+from common import parse_args, save
 
 import scanflow as sf
 
@@ -29,9 +29,7 @@ def model(sightings):
         year, seen = record
         sf.continue_if(year <= marked)
         with numpyro.plate("birds", sightings.shape[1]):
-            alive = numpyro.sample(
-                "alive", dist.Bernoulli(survival), infer={"enumerate": "parallel"}
-            )
+            alive = numpyro.sample("alive", dist.Bernoulli(survival))
             # The loop reads nothing after an exit, so later sightings must rule a death out here.
             impossible = (alive == 0) & (year <= last_seen)
             numpyro.factor("seen_later", jnp.where(impossible, -jnp.inf, 0.0))
@@ -70,7 +68,9 @@ def plot_birds(draws, sightings, chance_alive, shown=25):
 def main(args):
     sightings = simulate_sightings(np.random.default_rng(args.seed))
     print("Simulated with", TRUTH)
-    draws = fit(NUTS(model), args, sightings, report=TRUTH).get_samples()
+    posterior = sf.fit(args.seed, model, sightings)
+    print(posterior.summary())
+    draws = posterior.sample(jax.random.key(args.seed))
 
     posterior_mean = {name: draws[name].mean() for name in TRUTH}
     chance_alive = sf.smooth(model, posterior_mean, sightings)["alive"][..., 1]

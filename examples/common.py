@@ -1,30 +1,15 @@
-"""What the MCMC examples share: the command line, the sampler and the plotting helpers."""
+"""What the examples share: the command line and the plotting helpers."""
 
 import argparse
 from pathlib import Path
 
-import jax
 import numpy as np
-import numpyro
-from numpyro.diagnostics import print_summary
-from numpyro.infer import MCMC
-
-
-def positive_int(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
 
 
 def parse_args(description):
-    """Read the command line and set up the devices, which must precede any JAX computation."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--num-samples", type=positive_int, default=1000, help="draws per chain")
-    parser.add_argument("--num-warmup", type=positive_int, default=500, help="warm-up per chain")
-    parser.add_argument("--num-chains", type=positive_int, default=2)
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--figure",
@@ -32,22 +17,7 @@ def parse_args(description):
         default=Path("figures", parser.prog).with_suffix(".png"),
         help="where to save the plot (default: %(default)s)",
     )
-    args = parser.parse_args()
-    numpyro.set_platform("cuda" if args.device == "gpu" else "cpu")
-    numpyro.set_host_device_count(args.num_chains)
-    return args
-
-
-def fit(kernel, args, *model_args, report):
-    """Run the chains, print a summary of the sites named in `report`, and return the sampler."""
-    mcmc = MCMC(
-        kernel, num_warmup=args.num_warmup, num_samples=args.num_samples, num_chains=args.num_chains
-    )
-    mcmc.run(jax.random.key(args.seed), *model_args)
-    chains = mcmc.get_samples(group_by_chain=True)
-    print_summary({name: chains[name] for name in report})
-    print("Divergences:", mcmc.get_extra_fields()["diverging"].sum())
-    return mcmc
+    return parser.parse_args()
 
 
 def plot_band(axes, x, draws, *, color, label, **line_style):

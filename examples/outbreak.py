@@ -1,7 +1,7 @@
 """Influenza among the 763 boys of an English boarding school (British Medical Journal, 1978).
 
 The boys are susceptible, ill or recovered, and the rate of infection drifts from day to day. That
-is far from linear, so `sf.accelerate` whitens the drift. The last four days are held out.
+is far from linear, so `sf.fit` whitens the drift. The last four days are held out.
 """
 
 import jax
@@ -10,9 +10,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from common import fit, parse_args, plot_band, save
+from common import parse_args, plot_band, save
 from jax import lax
-from numpyro.infer import NUTS, init_to_median
 
 import scanflow as sf
 
@@ -58,12 +57,11 @@ def plot_outbreak(forecast):
 
 def main(args):
     early = IN_BED[:FITTED_DAYS]
-    fast = sf.accelerate(model, early)
-    kernel = NUTS(fast, init_strategy=init_to_median, target_accept_prob=0.95)
-    mcmc = fit(kernel, args, early, report=["first_log_rate", "drift_sd", "recovery"])
+    posterior = sf.fit(args.seed, model, early)
+    print(posterior.summary())
 
     longer = np.r_[early, np.full(len(IN_BED) - FITTED_DAYS, np.nan)]
-    forecast = sf.Posterior(fast, mcmc, early).forecast(jax.random.key(args.seed + 1), longer)
+    forecast = posterior.forecast(jax.random.key(args.seed), longer)
     save(plot_outbreak(forecast), args.figure)
 
 

@@ -7,11 +7,11 @@ For draws x with gradients g of the log density, the best inverse mass matrix S 
 and for one coordinate that is S = sd(x) / sd(g). For a normal posterior this is exact, however
 little of it the draws have explored, so a few dozen steps teach it.
 
-S = L L' is dense in the first k coordinates, which belong to the latents outside loops, and diagonal
-in the others. It is estimated on the host, in float64.
+S = L L' is dense in the first k coordinates, which belong to the latents outside loops, and
+diagonal in the others. It is estimated on the host, in float64.
 
-Source: Seyboldt, Carlson and Carpenter, Preconditioning Hamiltonian Monte Carlo by minimizing Fisher
-divergence (2026).
+Source: Seyboldt, Carlson and Carpenter, Preconditioning Hamiltonian Monte Carlo by minimizing
+Fisher divergence (2026).
 """
 
 from typing import NamedTuple
@@ -53,13 +53,16 @@ class Window:
         self._products = np.zeros((2, dense, dense))
 
     def add(self, positions: np.ndarray, gradients: np.ndarray) -> None:
-        """Add draws of shape `(chain, draw, coordinate)`."""
-        shifted = np.array([positions, gradients]) - self._origin[:, :, None]
-        self.count += positions.shape[1]
-        self._sums += shifted.sum(2)
-        self._squares += (shifted**2).sum(2)
-        block = shifted[..., : self._dense]
-        self._products += np.einsum("acni,acnj->aij", block, block)
+        """Add draws of shape `(chain, draw, coordinate)`.
+
+        They are added one by one, so that rounding does not depend on the blocks they come in.
+        """
+        for row in np.moveaxis(np.array([positions, gradients]), 2, 0):
+            shifted = row - self._origin
+            self.count += 1
+            self._sums += shifted
+            self._squares += shifted**2
+            self._products += shifted[..., : self._dense].mT @ shifted[..., : self._dense]
 
     def _variances(self) -> np.ndarray:
         return self._squares / self.count - (self._sums / self.count) ** 2

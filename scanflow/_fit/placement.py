@@ -9,8 +9,9 @@ Compiling and running both happen in worker threads. The caller's thread only wa
 Ctrl-C reaches it at once.
 """
 
-from collections.abc import Callable, Hashable
-from concurrent.futures import Executor, Future, wait
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -25,11 +26,21 @@ from scanflow._types import Array, PyTree
 T = TypeVar("T")
 
 
+@contextmanager
+def worker_threads() -> Iterator[Executor]:
+    """A pool that does not wait for its running programs when an exception leaves the block."""
+    workers = ThreadPoolExecutor(thread_name_prefix="scanflow")
+    try:
+        yield workers
+    finally:
+        workers.shutdown(wait=False, cancel_futures=True)
+
+
 class Placement:
     """Where the chains of one fit run, and the data on those devices."""
 
     def __init__(self, staged: Staged, chains: int, workers: Executor) -> None:
-        self._staged, self._chains, self._workers = staged, chains, workers
+        self._staged, self.chains, self._workers = staged, chains, workers
         self._is_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         placed = [x.sharding for x in staged.arguments if isinstance(x, jax.Array) and x.committed]
         spread = [x for x in placed if len(x.device_set) > 1]
@@ -103,7 +114,7 @@ class Placement:
 
         if self._is_one_call:
             return _result(start(args))
-        each = (start(jax.tree.map(lambda x, i=i: x[i], args)) for i in range(self._chains))
+        each = (start(jax.tree.map(lambda x, i=i: x[i], args)) for i in range(self.chains))
         # Programs that communicate between devices could deadlock if they ran at once.
         results = [_result(x) for x in (each if self._takes_turns else list(each))]
         return jax.tree.map(lambda *rows: np.stack(rows), *results)

@@ -12,6 +12,7 @@ from scanflow._fit import kernel
 from scanflow._fit.kernel import Block, State, Transitions
 from scanflow._fit.metric import Metric
 from scanflow._fit.placement import Placement
+from scanflow._fit.progress import Progress
 from scanflow._fit.target import Target
 from scanflow._ir.staged import each_row, padded
 from scanflow._trace.flags import Flags
@@ -39,12 +40,12 @@ class Sampler:
         self,
         target: Target,
         placement: Placement,
-        chains: int,
         random: np.random.Generator,
-        on_progress: Callable[[int], object],
+        progress: Progress,
     ) -> None:
+        chains = placement.chains
         self.target, self.chains, self.gradients = target, chains, 0
-        self._on_progress, self._pace, self.depth = on_progress, 1, kernel.DEEPEST
+        self.progress, self._pace, self.depth = progress, 1, kernel.DEEPEST
         # Separate streams give the same numbers however the transitions are divided among calls.
         self._momenta, self._keys, self._jitters = random.spawn(3)
         size = target.layout.size
@@ -83,7 +84,7 @@ class Sampler:
             self.state = State(*(x[:, -1] for x in rows[:4]))
             wanted = len(now) * _SECONDS / (time.perf_counter() - start)
             self._pace = int(np.clip(wanted, 1, min(4 * self._pace, self._rows)))
-            self._on_progress(len(now))
+            self.progress.advance(len(now))
             yield rows
 
     def values(self, positions: np.ndarray) -> tuple[dict[str, np.ndarray], Flags]:

@@ -57,6 +57,7 @@ class Target:
 
     Attributes:
         info: The model's sites, with each latent under its own name.
+        accelerated: The sites that are integrated out, whitened or packed.
         packed: The live entries of each packed site.
         resolution: The energy beyond which rounding hides whether a step was accurate.
     """
@@ -67,6 +68,7 @@ class Target:
         plan = plan if info.accelerated_models == 1 else None  # it may wrap another
         latents = (info if plan or not info.accelerated_models else ModelInfo(model)).latents
         shapes = {n: x.unconstrained_shape or () for n, x in latents.items() if x.choices is None}
+        self.accelerated = plan.methods.keys() if plan else ()
         self.packed: dict[str, np.ndarray] = {}
         if plan:
             for name, method in plan.methods.items():

@@ -2,7 +2,7 @@
 
 1. Each chain finds the posterior by itself, in short windows with shallow trees. After each, it
    learns a diagonal metric from its own draws.
-2. The chains pool their draws for one metric, in windows that double until it stops changing.
+2. The chains pool their draws for one metric, in windows that grow until it stops changing.
 3. The step size is tuned for that metric, and averaged over the chains.
 """
 
@@ -27,13 +27,16 @@ SHORTEST = sum(_ALONE + _POOLED_SHORT) + _POOLED[0] + _TUNING
 
 
 class Warmup:
+    """Adapts a sampler in place. After divergences, the last two stages are run again."""
+
     def __init__(self, sampler: Sampler, widths: np.ndarray) -> None:
         """`widths` bounds the first scales."""
         self._sampler, self._dense = sampler, sampler.target.layout.dense
         # With these scales, the first step moves each coordinate by about one unit at most.
         self._scales = np.minimum(widths, (np.abs(sampler.state.gradient) + 1e-30) ** -0.5)
         self._first_step = 0.8 * len(widths) ** -0.25
-        self._windows = 0
+        self._energy_sd = len(widths) ** 0.5  # roughly, in a normal posterior
+        self._windows, self._tuned_step = 0, 0.0
 
     def _run(self, rates: np.ndarray, depth: int = DEEPEST) -> tuple[Window, np.ndarray, float]:
         """Return the window, its energies, and the mean length of its trees."""
@@ -56,7 +59,7 @@ class Warmup:
         for length in _ALONE:
             energies = self._run_alone(length)
         for _ in range(_MOST_EXTRA_WINDOWS):
-            if (energies[:, 0] - energies[:, -1] < _FALLING * len(self._scales.T) ** 0.5).all():
+            if (energies[:, 0] - energies[:, -1] < _FALLING * self._energy_sd).all():
                 break
             energies = self._run_alone(_ALONE[-1])
         scales = np.exp(np.median(np.log(self._scales), 0))
@@ -82,6 +85,7 @@ class Warmup:
         """Run pooled windows, each time from where the last call stopped."""
         sampler, is_settled = self._sampler, False
         sampler.depth = DEEPEST
+        self._set_steps(self._tuned_step or sampler.state.step)
         while not is_settled:
             length = _POOLED[min(self._windows, len(_POOLED) - 1)]
             self._windows += 1
@@ -93,9 +97,8 @@ class Warmup:
             sampler.metrics = [new] * sampler.chains
             has_enough = trees < _LONG_TREE or energies.size >= 4 * self._dense
             is_steady = distance(old, new) < _SETTLED_SCALE and r_hat(energies) < _SETTLED_R_HAT
-            is_settled = (has_enough and is_steady and not has_moved) or self._windows >= len(
-                _POOLED
-            )
+            is_last = self._windows >= len(_POOLED)
+            is_settled = is_last or bool(has_enough and is_steady and not has_moved)
 
     def tune_step(self, factor: float) -> None:
         """Set the step to `factor` times the tuned one, and limit the trees if that pays.
@@ -109,8 +112,8 @@ class Warmup:
             steps.append(rows.step)
             leapfrogs.append(rows.leapfrogs)
             outer.append(rows.position[..., : sampler.target.layout.outer].astype(float))
-        step = np.exp(np.median(np.log(np.hstack(steps)[:, _TUNING // 4 :]).mean(1)))
-        self._set_steps(factor * step)
+        self._tuned_step = np.exp(np.median(np.log(np.hstack(steps)[:, _TUNING // 4 :]).mean(1)))
+        self._set_steps(factor * self._tuned_step)
         centred = (draws := np.hstack(outer)) - draws.mean((0, 1))
         lagged = (centred[:, 1:] * centred[:, :-1]).mean((0, 1))
         if factor == 1 and (lagged < _MIRRORED * centred.var((0, 1))).all():
@@ -125,7 +128,7 @@ class Warmup:
         first, second = (x.mean(1) for x in np.array_split(energies, 2, axis=1))
         masses = np.log(self._scales).sum(1) - second
         gaps = masses.max() - masses
-        is_lost = (gaps > _NEGLIGIBLE + self._scales.shape[1] ** 0.5) & (first - second < gaps / 10)
+        is_lost = (gaps > _NEGLIGIBLE + self._energy_sd) & (first - second < gaps / 10)
         sources = np.where(is_lost, masses.argmax(), np.arange(len(masses)))
         self._sampler.state = State(*(x[sources] for x in self._sampler.state))
         self._scales = self._scales[sources]

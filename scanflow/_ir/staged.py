@@ -163,7 +163,8 @@ def each_row(
 ) -> list[Array]:
     """Stack the leaves of `one` for the first `count` rows of `args`, and zeros for the others.
 
-    `like` has the shapes of one result. `vmap` would hold every row's intermediate values at once, and run both sides of each branch.
+    `like` has the shapes of one result. `vmap` would hold every row's intermediate values at once,
+    and run both sides of each branch.
     """
 
     def write(i: Array, stacks: list[Array]) -> list[Array]:

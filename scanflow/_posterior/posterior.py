@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, Self, cast
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -72,33 +72,30 @@ class Posterior:
         **kwargs: object,
     ) -> None:
         require_no_handlers()
-        mcmc, is_stored = (
-            draws if isinstance(draws, MCMC) else None,
-            stored_fit.is_stored_fit(draws),
-        )
+        mcmc = draws if isinstance(draws, MCMC) else None
+        is_stored = stored_fit.is_stored_fit(draws)
         if not callable(model) or not (mcmc or is_stored or isinstance(draws, Mapping)):
             raise TypeError(
-                "sf.Posterior takes a model and then an MCMC or a dict of draws, or what `to_arviz` "
-                f"gave, but got {type(model).__name__} and {type(draws).__name__}."
+                "sf.Posterior takes a model and then an MCMC or a dict of draws, or what "
+                f"`to_arviz` gave, but got {type(model).__name__} and {type(draws).__name__}."
             )
-        chains, statistics, diagnostics = 1, {}, None
+        chains, size, statistics, diagnostics = 1, None, {}, None
         if mcmc is not None:
             _check_run(mcmc, model, (args, kwargs))
             chains, statistics = mcmc.num_chains, mcmc.get_extra_fields(group_by_chain=True)
             draws = mcmc.get_samples()
         elif is_stored:
-            sizes, statistics = cast(Any, draws)["posterior"].sizes, stored_fit.statistics(draws)
+            (chains, size), statistics = stored_fit.counts(draws), stored_fit.statistics(draws)
             if record := stored_fit.Record.of(draws):
                 _require_same_data(data_in(model, (args, kwargs)), record.data)
                 diagnostics = record.diagnostics
             model, draws = stored_fit.model_and_draws(draws, model, (args, kwargs))
-            chains, draws[""] = sizes["chain"], np.empty(sizes["chain"] * sizes["draw"])
         whole = partial(on_whole_data, model, *args, **kwargs)
         self._info = ModelInfo(whole, per_draw.MARGINALISED)
         draws, count = checked_draws(self._info, draws)
         check_params(whole, self._info, draws, may_be_svi=mcmc is None and not statistics)
         self._contents = Contents(
-            model, args, kwargs, draws, count, chains, statistics, diagnostics
+            model, args, kwargs, draws, size or count, chains, statistics, diagnostics
         )
 
     @classmethod
@@ -141,7 +138,7 @@ class Posterior:
 
     @cached_property
     def diagnostics(self) -> Diagnostics:
-        """`converged`, `divergences`, `gradients` and `refitted`, or None where they are unknown."""
+        """`converged`, `divergences`, `gradients` and `refitted`, or None where unknown."""
         if self._contents.diagnostics or (draws := self._by_chain) is None:
             return Diagnostics(**self._contents.diagnostics or {})
         diverging = self._contents.statistics.get("diverging")

@@ -59,6 +59,12 @@ def _group(stored: Any, name: str) -> dict[str, np.ndarray]:
     return {key: x.transpose("chain", "draw", ...).values for key, x in variables.items()}
 
 
+def counts(stored: Any) -> tuple[int, int]:
+    """The number of chains, and of draws over all chains."""
+    sizes = stored["posterior"].sizes
+    return sizes["chain"], sizes["chain"] * sizes["draw"]
+
+
 def statistics(stored: Any) -> dict[str, np.ndarray]:
     """The sampler's statistics, by chain, under NumPyro's names."""
     names = {theirs: ours for ours, theirs in STATISTICS.items()}
@@ -71,7 +77,7 @@ def statistics(stored: Any) -> dict[str, np.ndarray]:
 def model_and_draws(
     stored: Any, model: Callable, arguments: Arguments
 ) -> tuple[Callable, dict[str, np.ndarray]]:
-    """Return the model with the same sites integrated out as in the fit, and the fit's own draws."""
+    """Return the model with the same sites integrated out as in the fit, and the fit's draws."""
     record, (args, kwargs) = Record.of(stored), arguments
     arrays = _group(stored, "posterior") | _group(stored, COORDINATES)
 

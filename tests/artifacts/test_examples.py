@@ -9,8 +9,6 @@ from artifacts.commands import ROOT, run
 
 pytestmark = pytest.mark.artifacts
 
-SHORT_CHAINS = ["--num-warmup=150", "--num-samples=150", "--num-chains=1", "--device=cpu"]
-
 
 @pytest.fixture
 def script(tmp_path):
@@ -24,8 +22,8 @@ def script(tmp_path):
 def posterior(script, tmp_path):
     """Run an MCMC example, check its figure, and return its summary as {site: (mean, sd)}."""
 
-    def fit(name, options=SHORT_CHAINS):
-        rows = re.findall(r"^ *(\S+) +(-?\d+\.\d+) +(\d+\.\d+) ", script(name, *options), re.M)
+    def fit(name):
+        rows = re.findall(r"^(\S+) +(-?\d\S*) +(\d\S*) .* [01]\.\d+$", script(name), re.M)
         assert (tmp_path / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         return {site: (float(mean), float(sd)) for site, mean, sd in rows}
 
@@ -33,7 +31,7 @@ def posterior(script, tmp_path):
 
 
 def test_the_demo_is_within_half_a_standard_error_of_maximum_likelihood(posterior, reference):
-    summary = posterior("recidivism", options=[])
+    summary = posterior("recidivism")
     expected = reference("rossi")[1]["logit"]
     for site, coefficient in expected["coef"].items():
         standard_error = expected["se_observed_information"][site]
@@ -60,7 +58,7 @@ def test_the_demo_is_within_half_a_standard_error_of_maximum_likelihood(posterio
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_short_chains_cover_the_known_values(posterior, name, expected):
+def test_the_fits_cover_the_known_values(posterior, name, expected):
     summary = posterior(name)
     for site, value in expected.items():
         mean, sd = summary[site]

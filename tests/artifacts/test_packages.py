@@ -15,7 +15,7 @@ HIDE_ARVIZ = "import sys; sys.modules.update(arviz=None, arviz_base=None, xarray
 AFTERWARDS = """
 print(sf.__file__)
 try:
-    print(sf.Posterior(fast, mcmc, *data).to_arviz(jax.random.key(2)).log_likelihood["y"].shape)
+    print(posterior.to_arviz(jax.random.key(2)).log_likelihood["y"].shape[::2])
 except ImportError as error:
     print(error)
 """
@@ -57,10 +57,10 @@ def test_the_whole_package_is_installed_and_nothing_else(kind, install, sources,
 def test_the_readme_model_runs_outside_the_checkout(kind, has_arviz, install, tmp_path):
     install(kind)
     program = ("" if has_arviz else HIDE_ARVIZ) + README_MODEL + AFTERWARDS
-    forecast, location, last = run(sys.executable, "-c", program, cwd=tmp_path).splitlines()
+    *_, forecast, location, last = run(sys.executable, "-c", program, cwd=tmp_path).splitlines()
 
     assert Path(location).parent.samefile(tmp_path / "scanflow")
     # Each series goes on from its last value, at the pace of both together: 5.4 in 12 steps.
     expected = np.array([4.5, 0.8]) + 5.4 / 12 * np.array([4, 8])
     assert np.array(forecast.strip("[]").split(), float) == pytest.approx(expected, abs=0.3)
-    assert last == "(1, 1000, 10)" if has_arviz else "pip install arviz" in last
+    assert last == "(4, 10)" if has_arviz else "pip install arviz" in last

@@ -62,7 +62,7 @@ def test_few_programs_and_none_for_other_data(model, first, second):
         assert_array_equal(draws, draws_of(other)[name])
 
 
-def test_the_draws_depend_on_the_key_alone(monkeypatch):
+def test_the_draws_depend_on_the_key_alone(monkeypatch, float64):
     def run(key):
         return draws_of(fit(key, mean_only, WALK))["mean"]
 

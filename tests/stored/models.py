@@ -46,3 +46,14 @@ def rates(y):
         return None, None
 
     sf.scan(step, None, y)
+
+
+def regimes(y):
+    """It is summed out."""
+    scale = sample("scale", dist.LogNormal())
+
+    def step(_, y_t):
+        x = sample("x", dist.Bernoulli(0.3), infer={"enumerate": "parallel"})
+        return None, sf.observe("y", dist.Normal(3 * x, scale), y_t)
+
+    sf.scan(step, None, y)

@@ -1,0 +1,75 @@
+"""The stopping rule: draw in rounds until the chains converge, and start again if they diverge."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from scanflow._fit.draws import Draws
+from scanflow._fit.sampler import Sampler
+from scanflow._fit.warmup import Warmup
+from scanflow._posterior import convergence
+from scanflow._posterior.convergence import Shortfall
+
+# The step size of each attempt, as a share of the tuned one.
+_STEP_FACTORS = (1.0, 0.5, 0.2)
+_FIRST_DRAWS = 100  # of each chain, at least, before the first check
+
+
+class Sampled(NamedTuple):
+    draws: Draws
+    statistics: Draws
+    shortfalls: list[Shortfall]  # the worst first
+
+
+def until_converged(sampler: Sampler, warmup: Warmup, ess: float, most: int) -> Sampled:
+    """Warm up and draw, with at most `most` draws of each chain."""
+    sampler.progress.begin("warming up")
+    warmup.find_posterior()
+    for factor in _STEP_FACTORS:
+        warmup.learn_metric()
+        warmup.tune_step(factor)
+        if sampled := _attempt(sampler, ess, most, is_last=factor == _STEP_FACTORS[-1]):
+            return sampled
+        sampler.progress.begin("warming up again")
+    raise AssertionError("the last attempt never gives up")
+
+
+def _attempt(sampler: Sampler, ess: float, most: int, is_last: bool) -> Sampled | None:
+    """Draw until convergence, or until each chain has `most` draws.
+
+    Unless this is the last attempt, it gives up at the first divergence and returns None.
+    """
+    draws, statistics = Draws(sampler.chains), Draws(sampler.chains)
+    count, wanted = 0, max(_FIRST_DRAWS, ess / sampler.chains)
+    while True:
+        more = min(math.ceil(wanted), most) - count
+        count += more
+        sampler.progress.begin("sampling", more)
+        draws.reserve(count)
+        statistics.reserve(count)
+        for rows in sampler.run(np.zeros(more)):
+            if rows.diverging.any() and not is_last:
+                return None
+            values, flags = sampler.values(rows.position)
+            flags.raise_first()
+            draws.append(values)
+            statistics.append(
+                {
+                    "diverging": rows.diverging,
+                    "potential_energy": rows.energy,
+                    "energy": rows.total_energy,
+                    "accept_prob": rows.acceptance,
+                    "num_steps": rows.leapfrogs,
+                    "adapt_state.step_size": rows.step,
+                }
+            )
+        check = partial(convergence.shortfalls, sampler.target.info, draws.by_chain(), ess)
+        shortfalls = list(check(inside_loops=False))
+        if not shortfalls or count == most:  # the entries inside loops are many, and cost more
+            shortfalls += check(inside_loops=True)
+        if not shortfalls or count == most:
+            return Sampled(draws, statistics, sorted(shortfalls, reverse=True))
+        # R-hat is noisy, and a check costs less than overshooting does.
+        wanted = count * np.clip(max(shortfalls).factor ** 0.25, 1.1, 2)
