@@ -13,7 +13,7 @@ refuses. The reasons for refusals are kept for `explain`.
 """
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -59,29 +59,27 @@ def accelerate(model: Callable, *args: object, **kwargs: object) -> Callable:
     >>> round(sf.smooth(sf.accelerate(model, y), {}, y)["level"].mean[1].item(), 3)
     1.5
     """
+    return planned(model, (args, kwargs))
+
+
+def planned(
+    model: Callable,
+    arguments: Arguments,
+    veto: Callable[[str, Method], str | None] = lambda name, method: None,
+) -> Accelerated:
+    """`accelerate`, where `veto` may give a reason against a method for a site."""
     if not callable(model):
         raise TypeError(f"sf.accelerate takes a model, but got {type(model).__name__}.")
-    if jax_internals.is_staging() or any(map(jax_internals.is_tracer, leaves_of((args, kwargs)))):
+    if jax_internals.is_staging() or any(map(jax_internals.is_tracer, leaves_of(arguments))):
         raise ValueError(
             "sf.accelerate looks at the data, so they must be concrete. Call it outside jit."
         )
     if isinstance(model, Accelerated):
         model = model.model
-    planner = _Planner(partial(model, *args, **kwargs))
+    planner = _Planner(partial(model, *arguments[0], **arguments[1]), veto)
     planner.marginalize()
     planner.whiten()
     planner.pack()
-    return _accelerated(model, (args, kwargs), planner)
-
-
-def marginalized(model: Callable, arguments: Arguments, names: Container[str]) -> Callable:
-    """The model with those of `names` integrated out that can be, and nothing else changed."""
-    planner = _Planner(partial(model, *arguments[0], **arguments[1]))
-    planner.marginalize(names)
-    return _accelerated(model, arguments, planner) if planner.plan.methods else model
-
-
-def _accelerated(model: Callable, arguments: Arguments, planner: "_Planner") -> Accelerated:
     data = data_in(model, arguments) if planner.plan.last_shapes else {}
     fast = Accelerated(model, planner.plan, planner.verdicts(), data)
     fast.proved_on = fast.live_on = state_of(model, arguments)
@@ -116,7 +114,8 @@ def _differentiating() -> Iterator[None]:
 class _Planner:
     """Tries the methods in turn, each on the continuous latents in loops that have none yet."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, veto: Callable[[str, Method], str | None]) -> None:
+        self._veto = veto
         self._model, self.plan, self._info = model, Acceleration(), ModelInfo(model)
         self._requests = {n: x.infer.get("accelerate") for n, x in self._info.latents.items()}
         self._reasons: dict[str, dict[str, str]] = {}  # for each site, why each method was refused
@@ -150,7 +149,7 @@ class _Planner:
         names = [n for n in self._reasons if n not in self.plan.methods]
         names = [name for name in names if self._requests[name] in (None, method)]
         for name in names:
-            if reason := self._obvious_obstacle(name, method):
+            if reason := self._veto(name, method) or self._obvious_obstacle(name, method):
                 self._refuse(name, method, reason)
         return [name for name in names if method not in self._reasons[name]]
 
@@ -202,8 +201,8 @@ class _Planner:
             self._refuse(name, method, reason)
         return info, findings
 
-    def marginalize(self, only: Container[str] | None = None) -> None:
-        names = [x for x in self._candidates("marginalize") if only is None or x in only]
+    def marginalize(self) -> None:
+        names = self._candidates("marginalize")
         # Ruling one site out changes the chains of the others, so repeat until all are whole.
         while names:
             info, findings = self._try(names, "marginalize")

@@ -18,6 +18,7 @@ from scanflow._sites.layers import unwrapped
 from scanflow._sites.record import full_shape
 from scanflow._trace.frame import FRAMES, stating
 from scanflow._trace.model_info import is_discrete
+from scanflow._tuning import with_data_as_given
 from scanflow._types import Array
 
 Values = Mapping[str, np.ndarray]
@@ -30,7 +31,8 @@ def _typical(fn: Distribution) -> tuple[Array, Array]:
         return jnp.exp(core.loc), core.scale
     transform = biject_to(core.support)
     value, spread = transform(jnp.zeros(transform.inverse_shape(core.shape()))), jnp.ones(())
-    with suppress(NotImplementedError):
+    # A moment may be missing, divide by zero in Python, or fail on tracers. It is only a hint.
+    with suppress(Exception):
         mean = jnp.broadcast_to(core.mean, core.shape()).astype(float)
         coordinates = transform.inv(mean)
         value = jnp.where(jnp.isfinite(coordinates).all(), mean, value)
@@ -55,6 +57,7 @@ def trace_at_centre(target: Target, given: Values, spreads: dict[str, Array]) ->
         return jnp.broadcast_to(value, shape).astype(float)
 
     model = handlers.substitute(partial(seeded_if_needed, target.model, 0), given)
-    with stating(AS_WRITTEN), handlers.trace() as trace:
+    # Precomputing what follows from these fixed values would compile each operation.
+    with with_data_as_given(), stating(AS_WRITTEN), handlers.trace() as trace:
         handlers.substitute(model, substitute_fn=typical)()
     return trace

@@ -14,7 +14,7 @@ from scanflow._fit.advice import advice
 from scanflow._fit.placement import Placement, worker_threads
 from scanflow._fit.progress import Progress
 from scanflow._fit.sampler import Sampler
-from scanflow._fit.stopping import until_converged
+from scanflow._fit.stopping import Rule, until_converged
 from scanflow._fit.target import Target
 from scanflow._fit.warmup import SHORTEST, Warmup
 from scanflow._posterior import convergence
@@ -32,7 +32,6 @@ from scanflow._types import Key
 def fit(
     key: Key | int,
     model: Callable,
-    /,
     *args: object,
     chains: int = 4,
     ess: float = convergence.ESS,
@@ -75,12 +74,14 @@ def fit(
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Out-of-support values")  # an error will name the site
-        model = planner.accelerate(model, *args, **kwargs) if accelerate else model
+        if accelerate:
+            model = planner.planned(model, (args, kwargs), partial(options.veto, init))
         target = _target(model, args, kwargs)
         survey = start.survey(target, options.starting_values(init, target, chains))
         sampler = Sampler(target, Placement(target.staged, chains, workers), random, bar)
         sampler.state = start.usable_state(sampler, survey, random)
-        sampled = until_converged(sampler, Warmup(sampler, survey.widths), ess, max_draws // chains)
+        rule = Rule(ess, max_draws // chains, survey.masked)
+        sampled = until_converged(sampler, Warmup(sampler, survey.widths), rule)
 
     statistics = sampled.statistics.by_chain()
     divergences = int(statistics["diverging"].sum())
@@ -105,9 +106,9 @@ def _target(model: Callable, args: tuple, kwargs: dict) -> Target:
         if site.choices is None and site.unconstrained_shape is None:
             raise ValueError(
                 f"site '{name}' is latent, but NUTS cannot sample it and it cannot be summed out: "
-                f"its {' or '.join(sorted(site.families))} distribution is neither continuous nor "
-                "has a few values that are known while tracing. Pass its data as `obs`, or write "
-                "it as a Categorical over the values that matter."
+                f"its {' or '.join(sorted(site.families))} distribution has neither unconstrained "
+                "coordinates nor a few known values. Pass its data as `obs`, write a count as a "
+                "Categorical over the values that matter, or apply a reparameteriser of NumPyro's."
             )
     check_params(whole, info, (), may_be_svi=False)
     return Target(whole, info, model.plan if isinstance(model, Accelerated) else None)

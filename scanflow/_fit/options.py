@@ -9,6 +9,7 @@ import numpy as np
 
 from scanflow._compat import jax_internals
 from scanflow._fit.target import Target
+from scanflow._goal import Method
 from scanflow._posterior import convergence
 from scanflow._posterior.posterior import Posterior
 from scanflow._types import Key
@@ -46,11 +47,17 @@ def check(model: Callable, chains: int, ess: float, max_draws: int) -> None:
             and max_draws >= convergence.FEWEST_DRAWS * chains
         ),
     }
-    for rule in (rule for rule, holds in rules.items() if not holds):
+    if rule := next((rule for rule, holds in rules.items() if not holds), None):
         raise ValueError(
             f"sf.fit: {rule}. If the model has a keyword of that name, bind it with "
             "functools.partial."
         )
+
+
+def veto(init: object, name: str, method: Method) -> str | None:
+    """Whitening would lose a site's starting values, since nothing computes its inverse."""
+    is_given = method == "whiten" and isinstance(init, Mapping) and name in init
+    return "`init` gives its starting values" if is_given else None
 
 
 def starting_values(init: object, target: Target, chains: int) -> list[dict[str, np.ndarray]]:
@@ -66,9 +73,14 @@ def starting_values(init: object, target: Target, chains: int) -> list[dict[str,
         raise TypeError(
             f"`init` must be a dict of values or a Posterior, but is {type(init).__name__}."
         )
-    values = {}
+    values, known = {}, {*target.info.of_kind("latent", "deterministic"), *target.methods}
     for name, value in (init or {}).items():
-        if name not in target.info.sites and name not in target.accelerated:
+        if target.methods.get(name) == "whiten":
+            raise ValueError(
+                f"`init` has values for site '{name}', which is whitened. Leave it out, or give "
+                "sf.fit the model as it was written."
+            )
+        if name not in known:
             raise ValueError(
                 f"`init` has a value for '{name}', which is no latent of the model. Those that "
                 f"NUTS samples are {', '.join(map(repr, shapes))}."

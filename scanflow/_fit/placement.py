@@ -53,7 +53,7 @@ class Placement:
         else:
             devices = list(placed[0].device_set) if placed else _default_devices()
             count = max(n for n in range(1, len(devices) + 1) if chains % n == 0)
-            self._home = jax.sharding.SingleDeviceSharding(devices[0])
+            self._home = jax.device_put(np.zeros(()), devices[0]).sharding
             if count > 1:
                 self._mesh = jax.sharding.Mesh(devices[:count], "chain")
                 self._home = jax.NamedSharding(self._mesh, jax.P())
@@ -79,6 +79,9 @@ class Placement:
                 jax.vmap(each)(*args) if self._is_vectorised else lax.map(lambda x: each(*x), args)
             )
 
+        # The arguments of one call, which lack the axis of chains if each chain has its own.
+        called = examples if self._is_one_call else jax.tree.map(lambda x: x[0], examples)
+
         def compile_() -> Any:
             whole, rows = run, jax.P("chain")
             if self._mesh is not None:
@@ -88,15 +91,12 @@ class Placement:
                 )
             where = self._home if self._mesh is None else jax.NamedSharding(self._mesh, rows)
             kinds = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(
-                    x.shape[not self._is_one_call :], x.dtype, sharding=where
-                ),
-                examples,
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), called
             )
             lowered = jax.jit(whole, out_shardings=where).lower(self._arguments, *kinds)
             return _result(self._workers.submit(self._with_precision, lowered.compile, options))
 
-        shapes = tuple(x.shape[not self._is_one_call :] for x in jax.tree.leaves(examples))
+        shapes = tuple(x.shape for x in jax.tree.leaves(called))
         shardings = tuple(x.sharding for x in self._arguments)
         key = use, shapes, self._home, shardings, self._is_vectorised
         return partial(self._call, self._staged.kept(key, compile_))

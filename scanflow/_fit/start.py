@@ -22,6 +22,7 @@ from scanflow._fit.sampler import Sampler
 from scanflow._fit.target import Target
 from scanflow._ir.staged import Staged
 from scanflow._ir.trees import extend_to
+from scanflow._sites.masked import masked_entries
 from scanflow._types import Array
 
 _WIDTH = 2.0  # the largest offset, in standard deviations of the prior
@@ -36,6 +37,7 @@ class Survey(NamedTuple):
     widths: np.ndarray
     is_given: np.ndarray
     given: Values  # for the first chain
+    masked: Values  # the entries of latents that `handlers.mask` hides at the centre
 
 
 def survey(target: Target, init: Sequence[Values]) -> Survey:
@@ -44,7 +46,9 @@ def survey(target: Target, init: Sequence[Values]) -> Survey:
     names = {name: name for name in layout.shapes}
     names |= {name + SUFFIXES["pack"]: name for name in packed}
 
-    def centre(given: Values) -> tuple[dict[str, Array], dict[str, Array]]:
+    masked = [name for name, site in target.info.latents.items() if site.has_mask]
+
+    def centre(given: Values) -> tuple[dict[str, Array], ...]:
         spreads: dict[str, Array] = {}
         trace, parts = trace_at_centre(target, given, spreads), {}
         if target.is_summed:
@@ -52,12 +56,13 @@ def survey(target: Target, init: Sequence[Values]) -> Survey:
         for own, name in names.items():
             if name in trace:
                 parts[own] = biject_to(trace[name]["fn"].support).inv(trace[name]["value"])
-        return parts, spreads
+        masks = {name: masked_entries(trace[name]["fn"], is_latent=True) for name in masked}
+        return parts, spreads, {n: x for n, x in masks.items() if x is not None}
 
     program = Staged(centre, init[0]).compiled(QUICK_TO_COMPILE)
     centres = []
     for given in init:
-        parts, spreads = program(given)
+        parts, spreads, masks = program(given)
         for own, name in names.items():
             if name in packed and not packed[name].all():
                 parts[own] = parts[own][packed[name]]
@@ -72,7 +77,7 @@ def survey(target: Target, init: Sequence[Values]) -> Survey:
     is_given = layout.join({own: np.ones(()) for own, x in names.items() if x in init[0]}, 0) > 0
     # A vague prior says little about the scale, so the centre's distance from the origin caps it.
     widths = _WIDTH * np.where(widths > 0, np.minimum(widths, np.maximum(np.abs(centres[0]), 1)), 1)
-    return Survey(np.array(centres), widths, is_given, init[0])
+    return Survey(np.array(centres), widths, is_given, init[0], masks)
 
 
 def usable_state(sampler: Sampler, start: Survey, random: np.random.Generator) -> State:

@@ -1,6 +1,7 @@
 """The stopping rule: draw in rounds until the chains converge, and start again if they diverge."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -17,31 +18,38 @@ _STEP_FACTORS = (1.0, 0.5, 0.2)
 _FIRST_DRAWS = 100  # of each chain, at least, before the first check
 
 
+class Rule(NamedTuple):
+    ess: float
+    most: int  # draws of each chain
+    masked: Mapping[str, np.ndarray]  # the entries that do not count
+
+
 class Sampled(NamedTuple):
     draws: Draws
     statistics: Draws
     shortfalls: list[Shortfall]  # the worst first
 
 
-def until_converged(sampler: Sampler, warmup: Warmup, ess: float, most: int) -> Sampled:
-    """Warm up and draw, with at most `most` draws of each chain."""
+def until_converged(sampler: Sampler, warmup: Warmup, rule: Rule) -> Sampled:
+    """Warm up, and draw until the rule is met or there are as many draws as it allows."""
     sampler.progress.begin("warming up")
     warmup.find_posterior()
     for factor in _STEP_FACTORS:
         warmup.learn_metric()
         warmup.tune_step(factor)
-        if sampled := _attempt(sampler, ess, most, is_last=factor == _STEP_FACTORS[-1]):
+        if sampled := _attempt(sampler, rule, is_last=factor == _STEP_FACTORS[-1]):
             return sampled
         sampler.progress.begin("warming up again")
     raise AssertionError("the last attempt never gives up")
 
 
-def _attempt(sampler: Sampler, ess: float, most: int, is_last: bool) -> Sampled | None:
-    """Draw until convergence, or until each chain has `most` draws.
+def _attempt(sampler: Sampler, rule: Rule, is_last: bool) -> Sampled | None:
+    """Draw until convergence, or until each chain has the most draws allowed.
 
     Unless this is the last attempt, it gives up at the first divergence and returns None.
     """
     draws, statistics = Draws(sampler.chains), Draws(sampler.chains)
+    ess, most, masked = rule
     count, wanted = 0, max(_FIRST_DRAWS, ess / sampler.chains)
     while True:
         more = min(math.ceil(wanted), most) - count
@@ -65,7 +73,7 @@ def _attempt(sampler: Sampler, ess: float, most: int, is_last: bool) -> Sampled 
                     "adapt_state.step_size": rows.step,
                 }
             )
-        check = partial(convergence.shortfalls, sampler.target.info, draws.by_chain(), ess)
+        check = partial(convergence.shortfalls, sampler.target.info, draws.by_chain(), masked, ess)
         shortfalls = list(check(inside_loops=False))
         if not shortfalls or count == most:  # the entries inside loops are many, and cost more
             shortfalls += check(inside_loops=True)

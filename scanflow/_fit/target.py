@@ -57,7 +57,7 @@ class Target:
 
     Attributes:
         info: The model's sites, with each latent under its own name.
-        accelerated: The sites that are integrated out, whitened or packed.
+        methods: How each accelerated site is treated.
         packed: The live entries of each packed site.
         resolution: The energy beyond which rounding hides whether a step was accurate.
     """
@@ -65,18 +65,19 @@ class Target:
     def __init__(self, model: Model, info: ModelInfo, plan: Acceleration | None) -> None:
         """`plan` is given if the model is accelerated, and saves a trace to find the shapes."""
         self.model, self.info = model, info
-        plan = plan if info.accelerated_models == 1 else None  # it may wrap another
-        latents = (info if plan or not info.accelerated_models else ModelInfo(model)).latents
-        shapes = {n: x.unconstrained_shape or () for n, x in latents.items() if x.choices is None}
-        self.accelerated = plan.methods.keys() if plan else ()
-        self.packed: dict[str, np.ndarray] = {}
-        if plan:
-            for name, method in plan.methods.items():
-                if method in SUFFIXES:
-                    del shapes[name]
-                    shapes[name + SUFFIXES[method]] = coordinates_shape(plan, name)
-            self.packed = {n: plan.live[n] for n, x in plan.methods.items() if x == "pack"}
-        self.layout = Layout(shapes, {name for name, x in info.latents.items() if not x.axes})
+        if plan is None or info.accelerated_models > 1:  # a wrapper may rename the sites
+            plan = Acceleration()
+            info = ModelInfo(model) if info.accelerated_models else info
+        shapes = {
+            n: x.unconstrained_shape or () for n, x in info.latents.items() if x.choices is None
+        }
+        for name, method in plan.methods.items():
+            if method in SUFFIXES:
+                del shapes[name]
+                shapes[name + SUFFIXES[method]] = coordinates_shape(plan, name)
+        self.methods = plan.methods
+        self.packed = {n: plan.live[n] for n, x in plan.methods.items() if x == "pack"}
+        self.layout = Layout(shapes, {name for name, x in self.info.latents.items() if not x.axes})
         self.dtype = np.dtype(jnp.result_type(float))
         self.resolution = 0.1 / np.finfo(self.dtype).eps
         self.is_summed = any(x.choices is not None for x in info.latents.values())

@@ -17,6 +17,7 @@ from jax import lax
 from scanflow._compat import jax_internals
 from scanflow._compat.jax_internals import Atom, Equation, Jaxpr, Literal
 from scanflow._ir.compiled import kept, may_reject
+from scanflow._ir.graph import Var
 from scanflow._ir.trees import is_key, zeros_of
 from scanflow._types import Array, PyTree, Tensor
 
@@ -37,7 +38,12 @@ class Staged:
 
     def __init__(self, fn: Callable[..., PyTree], *examples: PyTree) -> None:
         self._jaxpr, self.result = jax.make_jaxpr(fn, return_shape=True)(*examples)
-        self.arguments: list[Tensor] = list(jax_internals.open_jaxpr(self._jaxpr)[1])
+        jaxpr, constants = jax_internals.open_jaxpr(self._jaxpr)
+        # JAX may hand back a copy of a NumPy array that it made under another precision.
+        self.arguments: list[Tensor] = [
+            x if isinstance(x, jax.Array) else np.asarray(x, Var(var.aval).dtype)
+            for var, x in zip(jaxpr.constvars, constants, strict=True)
+        ]
         self._places: dict[Hashable, int] = {}  # of the lifted numbers among the arguments
         self._holders: set[int] = set()  # the `id` of each equation whose bodies hold any
         self._lift_from(self._jaxpr, is_outermost=True)

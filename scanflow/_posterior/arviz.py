@@ -32,14 +32,18 @@ def load() -> Callable[[dict[str, "Dataset"]], object]:
         arviz = importlib.import_module("arviz")
     except ImportError as error:
         raise ImportError("Posterior.to_arviz needs ArviZ. Run `pip install arviz`.") from error
-    if arviz.__version__.startswith("0."):
-        return lambda groups: arviz.InferenceData(**groups)
-    tree = importlib.import_module("xarray").DataTree
-    return lambda groups: tree.from_dict({name: _without_slashes(x) for name, x in groups.items()})
+
+    def build(groups: dict[str, "Dataset"]) -> object:
+        groups = {name: _without_slashes(x) for name, x in groups.items()}
+        if arviz.__version__.startswith("0."):
+            return arviz.InferenceData(**groups)
+        return importlib.import_module("xarray").DataTree.from_dict(groups)
+
+    return build
 
 
 def _without_slashes(dataset: "Dataset") -> "Dataset":
-    """Replace the slashes from `handlers.scope` in names, which a `DataTree` reads as paths."""
+    """Replace the slashes from `handlers.scope` in names, which netCDF reads as paths."""
     return dataset.rename({x: str(x).replace("/", ".") for x in dataset.variables if "/" in str(x)})
 
 
@@ -61,8 +65,8 @@ def statistics(fields: Mapping[str, object]) -> "Dataset":
     return _dataset({name: (("chain", "draw"), x) for name, x in arrays.items()}, {})
 
 
-def coordinates(draws: Mapping[str, np.ndarray], chains: int) -> "Dataset":
-    """A group of arrays that are no sites of the model as written, so their axes have no names."""
+def unlabelled(draws: Mapping[str, np.ndarray], chains: int) -> "Dataset":
+    """A group of plain draws, whose axes are only numbered."""
     variables = {
         name: (
             ("chain", "draw", *(f"{name}_dim_{i}" for i in range(x.ndim - 1))),

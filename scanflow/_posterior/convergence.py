@@ -31,7 +31,9 @@ def _by_entry(statistic: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.nda
         chains, count, *shape = draws.shape
         flat = np.moveaxis(draws.reshape(chains, count, -1), 2, 0)
         results, step = np.full(len(flat), np.nan), max(1, _BATCH // (chains * count))
-        for start in range(0, len(flat) * (count >= FEWEST_DRAWS), step):
+        if count < FEWEST_DRAWS:
+            return results.reshape(shape)
+        for start in range(0, len(flat), step):
             batch = flat[start : start + step]
             halves = np.concatenate([batch[..., : count // 2], batch[..., -(count // 2) :]], 1)
             varies = halves.min((1, 2)) < halves.max((1, 2))
@@ -105,9 +107,16 @@ def label(name: str, index: tuple) -> str:
 
 
 def shortfalls(
-    info: ModelInfo, draws: Mapping[str, np.ndarray], ess: float, inside_loops: bool
+    info: ModelInfo,
+    draws: Mapping[str, np.ndarray],
+    masked: Mapping[str, np.ndarray],
+    ess: float,
+    inside_loops: bool,
 ) -> Iterator[Shortfall]:
-    """Yield those among the latents outside loops, or else among those inside."""
+    """Yield those among the latents outside loops, or else among those inside.
+
+    The entries that are `masked` do not count: their density is flat, so they cannot converge.
+    """
     for name, site in info.latents.items():
         if name not in draws or bool(site.axes) != inside_loops or not draws[name].size:
             continue
@@ -118,6 +127,7 @@ def shortfalls(
         # Some entries may be constant, as in a triangular matrix, but no chain may be stuck.
         is_stuck = np.isnan(factors).all() and np.prod(site.unconstrained_shape or (), dtype=int)
         factors = np.where(np.isnan(factors), np.inf if is_stuck else 0, factors)
+        factors = np.where(masked.get(name, False), 0, factors)
         index = np.unravel_index(factors.argmax(), factors.shape)
         if factors[index] > 1:
             worst = bulk_ess(draws[name].reshape(*draws[name].shape[:2], -1)[..., factors.argmax()])

@@ -131,8 +131,8 @@ class Posterior:
     @property
     def _by_chain(self) -> dict[str, np.ndarray] | None:
         """The draws with the chains first, or None unless they are known to be Markov chains."""
-        draws, size, chains, statistics = self._contents[3:7]
-        if chains == 1 and not statistics:
+        draws, size, chains = self._contents.draws, self._contents.size, self._contents.chains
+        if chains == 1 and not self._contents.statistics:
             return None
         return {n: x.reshape(chains, size // chains, *x.shape[1:]) for n, x in draws.items()}
 
@@ -143,8 +143,15 @@ class Posterior:
             return Diagnostics(**self._contents.diagnostics or {})
         diverging = self._contents.statistics.get("diverging")
         divergences = None if diverging is None else int(np.sum(diverging))
-        check = partial(convergence.shortfalls, self._info, draws, convergence.ESS)
+        check = partial(
+            convergence.shortfalls, self._info, draws, self._always_masked(), convergence.ESS
+        )
         return Diagnostics(not (divergences or any(check(False)) or any(check(True))), divergences)
+
+    def _always_masked(self) -> dict[str, np.ndarray]:
+        names = [name for name, site in self._info.latents.items() if site.has_mask]
+        sampled = self.sample(jax.random.key(0)) if names else {}
+        return {name: np.asarray(sampled[name].mask.all(0)) for name in names}
 
     def summary(self) -> Summary:
         """The mean, sd, 5% and 95% points, effective size and R-hat of each latent outside loops.
@@ -158,7 +165,9 @@ class Posterior:
             if name in draws and not site.axes and site.families != {Coordinates.__name__}
         }
         sampled = (
-            self.sample(jax.random.key(0)) if any(x.may_be_dead for x in sites.values()) else {}
+            self.sample(jax.random.key(0))
+            if any(x.may_be_dead or x.has_mask for x in sites.values())
+            else {}
         )
         for name in sites:
             is_dead = np.ma.getmaskarray(sampled.get(name, draws[name]))
@@ -249,13 +258,18 @@ class Posterior:
         model, args, kwargs, *_ = self._contents
         hidden = [name for name in as_written.latents if name not in draws]
         record = stored_fit.Record(
-            hidden, data_in(model, (args, kwargs)), self._contents.diagnostics
+            hidden, data_in(model, (args, kwargs)), self._contents.size, self._contents.diagnostics
         )
         posterior = axes.dataset(self.sample(sample_key), chains)
-        last_states = {name: x for name, x in draws.items() if name not in as_written.sites}
+        sampled = {
+            name: draws[name]
+            for name, site in self._info.latents.items()
+            if name in draws
+            and (name not in as_written.sites or name in as_written.deciders or site.has_mask)
+        }
         groups = {
             "posterior": posterior.assign_attrs({stored_fit.ATTRIBUTE: record.as_json()}),
-            stored_fit.COORDINATES: arviz.coordinates(last_states, chains),
+            stored_fit.SAMPLED: arviz.unlabelled(sampled, chains),
             "posterior_predictive": axes.dataset(replicates, chains),
             "observed_data": axes.data(data, unscored),
             "log_likelihood": likelihood,

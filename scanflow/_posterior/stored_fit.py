@@ -1,8 +1,9 @@
 """Taking back what `to_arviz` gave.
 
 Its `posterior` group holds every latent, those that were summed or integrated out too. So that the
-`Posterior` comes back as it was, the group's attribute `scanflow` holds a `Record` as JSON, and the
-coordinates of any last state are in the group `unconstrained_posterior`. Release 0.2 wrote neither.
+`Posterior` comes back as it was, the group's attribute `scanflow` holds a `Record` as JSON. The
+group `sampled` holds the draws that `posterior` lacks: the coordinates of a last state, and the
+sites whose masked entries may matter. Release 0.2 wrote neither.
 """
 
 import json
@@ -16,13 +17,14 @@ import numpy as np
 from scanflow._accelerate import planner
 from scanflow._accelerate.accelerated import Accelerated
 from scanflow._accelerate.arguments import Arguments, Data
+from scanflow._goal import Method
 from scanflow._posterior.arviz import STATISTICS
 from scanflow._posterior.per_draw import MARGINALISED, seeded_if_needed
 from scanflow._posterior.subsampling import on_whole_data
 from scanflow._trace import density
-from scanflow._trace.model_info import Model, ModelInfo
+from scanflow._trace.model_info import Model, ModelInfo, reading
 
-ATTRIBUTE, COORDINATES = "scanflow", "unconstrained_posterior"
+ATTRIBUTE, SAMPLED = "scanflow", "sampled"
 
 
 class Record(NamedTuple):
@@ -31,10 +33,12 @@ class Record(NamedTuple):
     Attributes:
         hidden: The latents that the fit had no draws of.
         data: The checksums of its arguments.
+        size: The number of draws that its `diagnostics` are about.
     """
 
     hidden: list[str]
     data: Data
+    size: int
     diagnostics: dict[str, Any] | None
 
     def as_json(self) -> str:
@@ -46,7 +50,8 @@ class Record(NamedTuple):
             return None
         record = cls(**json.loads(text))
         data = {n: [(tuple(shape), x) for shape, x in own] for n, own in record.data.items()}
-        return record._replace(data=data)
+        is_whole = record.size == counts(stored)[1]  # a user may have selected some draws
+        return record._replace(data=data, diagnostics=record.diagnostics if is_whole else None)
 
 
 def is_stored_fit(value: object) -> bool:
@@ -62,6 +67,10 @@ def _group(stored: Any, name: str) -> dict[str, np.ndarray]:
 def counts(stored: Any) -> tuple[int, int]:
     """The number of chains, and of draws over all chains."""
     sizes = stored["posterior"].sizes
+    if not {"chain", "draw"} <= set(sizes):
+        raise ValueError(
+            "sf.Posterior needs the axes `chain` and `draw`. Select with a list or a slice."
+        )
     return sizes["chain"], sizes["chain"] * sizes["draw"]
 
 
@@ -79,7 +88,7 @@ def model_and_draws(
 ) -> tuple[Callable, dict[str, np.ndarray]]:
     """Return the model with the same sites integrated out as in the fit, and the fit's draws."""
     record, (args, kwargs) = Record.of(stored), arguments
-    arrays = _group(stored, "posterior") | _group(stored, COORDINATES)
+    arrays = _group(stored, "posterior") | _group(stored, SAMPLED)
 
     def values_of(name: str) -> np.ndarray | None:
         return arrays.get(name, arrays.get(name.replace("/", ".")))
@@ -88,7 +97,12 @@ def model_and_draws(
         return partial(on_whole_data, model, *args, **kwargs)
 
     if record is not None and record.hidden and not isinstance(model, Accelerated):
-        model = planner.marginalized(model, arguments, record.hidden)
+        hidden = record.hidden
+
+        def veto(name: str, method: Method) -> str | None:
+            return None if method == "marginalize" and name in hidden else "it has stored draws"
+
+        model = planner.planned(model, arguments, veto)
     info = ModelInfo(bound(model), MARGINALISED)
     if isinstance(model, Accelerated) and any(values_of(name) is None for name in info.latents):
         model = model.model  # a last state's coordinates are missing, but its whole path is there
@@ -107,7 +121,8 @@ def model_and_draws(
 def _summable(model: Model, info: ModelInfo) -> list[str]:
     """The discrete latents, if NUTS would have summed them out."""
     discrete = [name for name, site in info.latents.items() if site.choices is not None]
-    if not discrete:
+    # A latent that a discrete one left dead was stored as NaN, so those states must be kept.
+    if not discrete or reading(info.deciders, discrete) & (info.latents.keys() - discrete):
         return []
     point = {
         name: np.zeros(site.unconstrained_shape or ())

@@ -35,7 +35,7 @@ def masked_entries(fn: Distribution, is_latent: bool) -> Mask | None:
         return jnp.broadcast_to(found, fn.shape())
 
     fn = entries_of(fn)
-    return each_entry(fn, of_own) if _has_mask(fn) else None
+    return each_entry(fn, of_own) if has_mask(fn) else None
 
 
 def scored_entries(fn: Distribution, live: Mask | None) -> Mask:
@@ -44,13 +44,13 @@ def scored_entries(fn: Distribution, live: Mask | None) -> Mask:
     return live if masked is None else live & ~masked.all(range(-fn.event_dim, 0))
 
 
-def _has_mask(fn: Distribution) -> bool:
+def has_mask(fn: Distribution) -> bool:
     if isinstance(fn, Stacked):
-        return _has_mask(fn.template.skeleton)
+        return has_mask(fn.template.skeleton)
     if isinstance(fn, Branched):
-        return any(map(_has_mask, fn.options))
+        return any(map(has_mask, fn.options))
     if isinstance(fn, Reached):
-        return _has_mask(fn.base)
+        return has_mask(fn.base)
     if isinstance(fn, MaskedDistribution) and mask_of(fn) is not True:
         return True
-    return _has_mask(fn.base_dist) if is_wrapper(fn) else isinstance(fn, Completion)
+    return has_mask(fn.base_dist) if is_wrapper(fn) else isinstance(fn, Completion)

@@ -25,8 +25,9 @@ from scanflow._ir.graph import Graph, Node, Var, new_input, stage
 from scanflow._ir.marks import role_of
 from scanflow._ir.trees import leaves_of, zeros_of
 from scanflow._predication.evaluate import Evaluation
-from scanflow._sites.distribution import SiteDistribution
+from scanflow._sites.distribution import SiteDistribution, entries_of
 from scanflow._sites.gaps import family_of
+from scanflow._sites.masked import has_mask
 from scanflow._sites.publish import record_of
 from scanflow._sites.record import Axis, choices_of, full_shape, is_factor
 from scanflow._trace.frame import stating
@@ -50,6 +51,7 @@ class SiteInfo(NamedTuple):
     families: frozenset[str] = frozenset()  # its classes of distribution, in any branch
     is_scaled: bool = False
     may_be_dead: bool = False
+    has_mask: bool = False  # from `handlers.mask`
     infer: Mapping[str, Any] = {}  # noqa: RUF012  (never changed in place)
 
 
@@ -262,5 +264,6 @@ def _site_info(site: Message, families: set[str] | None) -> SiteInfo:
         families=frozenset(families or ()),
         is_scaled=site["scale"] is not None,
         may_be_dead=record_of(site).live is not None,
+        has_mask=has_mask(entries_of(fn)),
         infer=site["infer"],
     )

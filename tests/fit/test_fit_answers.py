@@ -200,3 +200,42 @@ def test_divergences_that_persist_are_counted_and_located():
         posterior = fit(0, model, max_draws=400)
     assert posterior.diagnostics.divergences > 0 and posterior.diagnostics.converged is False
     assert draws_of(posterior)["top"].min() >= 9
+
+
+def test_init_chooses_the_mode_of_a_series():
+    def model():
+        def step(x, _):
+            x = sample("x", dist.Normal(x, 2.0))
+            return x, sample("y", dist.Normal(x**2, 0.3), obs=9.0)
+
+        sf.scan(step, 0.0, length=3)
+
+    for start in 3.0, -3.0:
+        assert_allclose(draws_of(fit(0, model, init={"x": start}))["x"], start, atol=0.4)
+
+
+def test_masked_latents_do_not_hold_up_the_fit():
+    y = np.array([0.5, np.nan, 1.5])
+
+    def model():
+        mean = sample("mean", dist.Normal())
+        with plate("n", 3):
+            sample("y", dist.Normal(mean), obs=np.nan_to_num(y), obs_mask=~np.isnan(y))
+
+    posterior = fit(0, model)
+    assert posterior.diagnostics.converged and list(posterior.summary()) == [
+        "mean",
+        "y_unobserved[1]",
+    ]
+    assert_moments(draws_of(posterior)["mean"], 2 / 3, 3**-0.5)
+
+
+def test_priors_without_moments():
+    def model():
+        sample("a", dist.InverseGamma(2.0, 1.0))
+        sample("b", dist.InverseGamma(1.0, 1.0))
+        sample("c", dist.Pareto(1.0, 1.0))
+
+    draws = draws_of(fit(0, model))
+    assert_moments(1 / draws["a"], 2, 2**0.5)
+    assert_moments(np.log(draws["c"]), 1, 1)

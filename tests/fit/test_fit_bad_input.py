@@ -150,6 +150,7 @@ def test_a_buffer_that_overflows():
         ({"init": [1.0]}, "`init` must be a dict"),
         ({"init": {"mean": ONES}}, r"shape \(6,\) for site 'mean'"),
         ({"init": {"maen": 1.0}}, "'maen'.*no latent"),
+        ({"init": {"y": 1.0}}, "'y'.*no latent"),
         ({"init": {"mean": np.nan}}, "site 'mean'.*support"),
     ],
 )

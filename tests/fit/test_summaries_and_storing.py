@@ -1,6 +1,7 @@
 """`summary`, `diagnostics`, and keeping a fit through ArviZ or a pickle."""
 
 import pickle
+from functools import partial
 
 import jax
 import numpy as np
@@ -80,6 +81,11 @@ def test_the_table_has_live_entries_outside_loops():
     assert "<td>a&lt;b[1]</td>" in table._repr_html_()
 
 
+def switched():
+    branches = [partial(sample, name, dist.Normal(mean)) for name, mean in [("a", 0), ("b", 1)]]
+    sample("y", dist.Normal(sf.switch(sample("z", dist.Bernoulli(0.5)), branches)), obs=0.3)
+
+
 def assert_same(first, second):
     assert first.keys() == second.keys()
     for name in first:
@@ -93,21 +99,25 @@ def assert_same(first, second):
         (level, (WALK,)),
         (regimes, (REGIMES,)),
         (rates, (np.array([3, 0, np.nan]),)),
+        (switched, ()),
         (level, (WALK, True)),
         (handlers.scope(counts, "a"), (COUNTS,)),
         (handlers.substitute(regimes, {"high": 2.0}), (REGIMES,)),
     ],
-    ids=["integrated", "summed", "dead entries", "last state", "whitened in a scope", "no draws"],
+    ids=[
+        "integrated",
+        "summed",
+        "dead entries",
+        "dead by a hidden state",
+        "last state",
+        "whitened in a scope",
+        "no draws",
+    ],
 )
 @pytest.mark.slow_after(3)
 def test_a_fit_comes_back_from_netcdf_and_from_a_pickle(model, arguments, tmp_path):
-    pytest.importorskip("h5netcdf")
     posterior = fit(0, model, *arguments)
     stored = posterior.to_arviz(KEY)
-    if az.__version__.startswith("0."):  # netCDF allows no slash in a name
-        stored = stored.map(
-            lambda x: x.rename({n: n.replace("/", ".") for n in x.variables if "/" in n})
-        )
     stored.to_netcdf(str(tmp_path / "fit.nc"))
     loaded = sf.Posterior(model, az.from_netcdf(tmp_path / "fit.nc"), *arguments)
     for again in loaded, pickle.loads(pickle.dumps(posterior)):
@@ -123,3 +133,19 @@ def test_a_stored_fit_is_refused_for_other_data():
     assert sf.Posterior(mean_only, stored, y=WALK).diagnostics.converged is None
     with runs.refused("`y` differs"):
         sf.Posterior(mean_only, stored, WALK + 1)
+
+
+def test_a_selection_of_stored_draws_is_diagnosed_afresh():
+    stored = fit(0, mean_only, WALK).to_arviz(KEY)
+    few = sf.Posterior(mean_only, stored.isel(draw=slice(5)), WALK)
+    assert few.diagnostics == (False, 0, None, None)
+    with runs.refused("`chain` and `draw`"):
+        sf.Posterior(mean_only, stored.isel(chain=0), WALK)
+
+
+def test_a_posterior_outlasts_its_float64_block():
+    y = WALK.copy()
+    with jax.enable_x64():
+        posterior = sf.Posterior(mean_only, {"mean": np.ones(3)}, y)
+        terms = posterior.log_likelihood()["y"]
+    assert_allclose(posterior.log_likelihood()["y"], terms, rtol=1e-5)

@@ -231,5 +231,5 @@ def test_scoped_names():
         lambda: sample("y", dist.Normal(sample("mu", dist.Normal())), obs=1.0), "a"
     )
     found = sf.Posterior(model, {"a/mu": np.arange(3.0)}).to_arviz(KEY)
-    name = "a/mu" if az.__version__.startswith("0.") else "a.mu"
+    name = "a.mu"
     assert_allclose(found["posterior"][name], [[0, 1, 2]])
