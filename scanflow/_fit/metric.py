@@ -85,7 +85,8 @@ class Window:
         of_x, root = of_x / outer + ridge, _power(of_g * outer + ridge, 0.5)
         inverse = np.linalg.inv(root)
         change = _power(inverse @ _power(root @ of_x @ root, 0.5) @ inverse, 0.5)
-        rest = _scales(self._variances()[..., k:].mean(1), np.asarray(old.rest))
+        # One chain in the neck of a funnel would dominate a mean of the gradients' variances.
+        rest = _scales(np.median(self._variances()[..., k:], 1), np.asarray(old.rest))
         return Metric(old.block * scales @ change, rest)
 
 

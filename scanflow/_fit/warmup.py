@@ -35,7 +35,6 @@ class Warmup:
         # With these scales, the first step moves each coordinate by about one unit at most.
         self._scales = np.minimum(widths, (np.abs(sampler.state.gradient) + 1e-30) ** -0.5)
         self._first_step = 0.8 * len(widths) ** -0.25
-        self._energy_sd = len(widths) ** 0.5  # roughly, in a normal posterior
         self._windows, self._tuned_step = 0, 0.0
 
     def _run(self, rates: np.ndarray, depth: int = DEEPEST) -> tuple[Window, np.ndarray, float]:
@@ -59,7 +58,7 @@ class Warmup:
         for length in _ALONE:
             energies = self._run_alone(length)
         for _ in range(_MOST_EXTRA_WINDOWS):
-            if (energies[:, 0] - energies[:, -1] < _FALLING * self._energy_sd).all():
+            if (energies[:, 0] - energies[:, -1] < _FALLING * self._scales.shape[1] ** 0.5).all():
                 break
             energies = self._run_alone(_ALONE[-1])
         scales = np.exp(np.median(np.log(self._scales), 0))
@@ -123,13 +122,17 @@ class Warmup:
         """Move each chain that has settled in a mode of negligible mass to the best chain.
 
         A mode's log mass is estimated as its mean log density plus the entropy of a normal with the
-        chain's scales. The margin grows with the dimension, as the error of that estimate does.
+        chain's scales. In the neck of a funnel those two are large and cancel. So the margin grows
+        with the difference in entropy, and with the spread of the best chain's energy.
         """
+        entropies = np.log(self._scales).sum(1)
+        masses = entropies - energies.mean(1)
+        best = masses.argmax()
+        gaps = masses[best] - masses
+        margins = _NEGLIGIBLE + energies[best].std() + np.abs(entropies - entropies[best]) / 2
         first, second = (x.mean(1) for x in np.array_split(energies, 2, axis=1))
-        masses = np.log(self._scales).sum(1) - second
-        gaps = masses.max() - masses
-        is_lost = (gaps > _NEGLIGIBLE + self._energy_sd) & (first - second < gaps / 10)
-        sources = np.where(is_lost, masses.argmax(), np.arange(len(masses)))
+        is_lost = (gaps > margins) & (first - second < gaps / 10)
+        sources = np.where(is_lost, best, np.arange(len(masses)))
         self._sampler.state = State(*(x[sources] for x in self._sampler.state))
         self._scales = self._scales[sources]
         return bool(is_lost.any())
