@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 
 from jax.typing import ArrayLike
@@ -14,7 +15,7 @@ from scanflow._fit.advice import advice
 from scanflow._fit.placement import Placement, worker_threads
 from scanflow._fit.progress import Progress
 from scanflow._fit.sampler import Sampler
-from scanflow._fit.stopping import Rule, until_converged
+from scanflow._fit.stopping import FIRST_DRAWS, Rule, until_converged
 from scanflow._fit.target import Target
 from scanflow._fit.warmup import SHORTEST, Warmup
 from scanflow._posterior import convergence
@@ -69,7 +70,7 @@ def fit(
     options.check(model, chains, ess, max_draws)
     require_no_handlers("sf.fit")
     with (
-        Progress(desc="compiling", total=SHORTEST, unit="step", disable=not progress) as bar,
+        closing(Progress(SHORTEST + FIRST_DRAWS, progress)) as bar,
         worker_threads() as workers,
         warnings.catch_warnings(),
     ):

@@ -11,7 +11,7 @@ Ctrl-C reaches it at once.
 
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -44,10 +44,11 @@ class Placement:
         self._is_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         placed = [x.sharding for x in staged.arguments if isinstance(x, jax.Array) and x.committed]
         spread = [x for x in placed if len(x.device_set) > 1]
-        self._home: jax.sharding.Sharding
-        self._takes_turns, self._mesh = bool(spread), None
-        if spread:
-            self._home = jax.NamedSharding(spread[0].mesh, jax.P())  # type: ignore[attr-defined]
+        data_mesh = spread[0].mesh if spread else jax.sharding.get_mesh()  # type: ignore[attr-defined]
+        self._home: Any  # where the arguments that are not sharded go
+        self._takes_turns, self._mesh = not data_mesh.empty, None  # the mesh is over chains
+        if self._takes_turns:
+            self._home = jax.NamedSharding(data_mesh, jax.P())
             shardings = [getattr(x, "sharding", None) for x in staged.arguments]
             targets = [x if x in spread else self._home for x in shardings]
         else:
@@ -59,7 +60,7 @@ class Placement:
                 self._home = jax.NamedSharding(self._mesh, jax.P())
             targets = [self._home] * len(staged.arguments)
         self._arguments = jax.device_put(staged.arguments, targets)
-        self._is_vectorised = tuning().prefers_depth and not spread
+        self._is_vectorised = tuning().prefers_depth and not self._takes_turns
         self._is_one_call = self._is_vectorised or self._mesh is not None
 
     def compile(
@@ -93,7 +94,8 @@ class Placement:
             kinds = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), called
             )
-            lowered = jax.jit(whole, out_shardings=where).lower(self._arguments, *kinds)
+            with jax.set_mesh(self._home.mesh) if self._takes_turns else nullcontext():
+                lowered = jax.jit(whole, out_shardings=where).lower(self._arguments, *kinds)
             return _result(self._workers.submit(self._with_precision, lowered.compile, options))
 
         shapes = tuple(x.shape for x in jax.tree.leaves(called))

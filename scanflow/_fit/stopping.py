@@ -15,7 +15,7 @@ from scanflow._posterior.convergence import Shortfall
 
 # The step size of each attempt, as a share of the tuned one.
 _STEP_FACTORS = (1.0, 0.5, 0.2)
-_FIRST_DRAWS = 100  # of each chain, at least, before the first check
+FIRST_DRAWS = 100  # of each chain, at least, before the first check
 
 
 class Rule(NamedTuple):
@@ -50,7 +50,7 @@ def _attempt(sampler: Sampler, rule: Rule, is_last: bool) -> Sampled | None:
     """
     draws, statistics = Draws(sampler.chains), Draws(sampler.chains)
     ess, most, masked = rule
-    count, wanted = 0, max(_FIRST_DRAWS, ess / sampler.chains)
+    count, wanted = 0, max(FIRST_DRAWS, ess / sampler.chains)
     while True:
         more = min(math.ceil(wanted), most) - count
         count += more

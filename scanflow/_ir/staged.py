@@ -60,28 +60,26 @@ class Staged:
 
         With `rows`, it maps over the leading axis of its arguments, which may be up to that long.
         """
-        arguments, options = (
-            jax.device_put(self.arguments),
-            {} if may_reject(self._jaxpr) else options,
-        )
+        arguments, program = jax.device_put(self.arguments), None
+        options = {} if may_reject(self._jaxpr) else options
+        use = rows, *options.items(), *(x.sharding for x in arguments)
 
         def run(arguments: list[Array], count: Array, args: list[Array]) -> list[Array]:
             one = self.bind(arguments)
-            return (
-                jax.tree.leaves(one(*args))
-                if rows is None
-                else each_row(one, self.result, count, args)
-            )
+            if rows is None:
+                return jax.tree.leaves(one(*args))
+            return each_row(one, self.result, count, args)
 
         def call(*args: PyTree) -> PyTree:
-            leaves = jax.tree.leaves(args)
-            count = 0 if rows is None else len(leaves[0])
-            leaves = leaves if rows is None else [padded(x, rows) for x in leaves]
-            program = self.kept(
-                (rows, *options.items(), *(x.sharding for x in arguments)),
-                lambda: jax.jit(run).lower(arguments, count, leaves).compile(options),
+            nonlocal program
+            leaves, count = jax.tree.leaves(args), 0
+            if rows is not None:
+                leaves, count = [padded(x, rows) for x in leaves], len(leaves[0])
+            inputs = arguments, count, leaves
+            program = program or self.kept(
+                use, lambda: jax.jit(run).lower(*inputs).compile(options)
             )
-            results = jax.device_get(program(arguments, count, leaves))
+            results = jax.device_get(program(*inputs))
             return self.unflatten(results if rows is None else [x[:count] for x in results])
 
         return call

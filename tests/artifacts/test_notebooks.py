@@ -31,3 +31,15 @@ def test_notebook_runs_and_draws_its_figures(notebook, tmp_path):
     stored_figures = count_figures(notebook)
     NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
     assert count_figures(notebook) == stored_figures > 0
+
+
+def test_the_progress_bar_of_a_fit_is_a_widget_that_fills(tmp_path):
+    code = "import numpyro as n, scanflow\n"
+    code += "scanflow.fit(0, lambda: n.sample('x', n.distributions.Normal()))"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    (widgets,) = notebook.metadata.widgets.values()
+    (bar,) = (
+        x["state"] for x in widgets["state"].values() if x["model_name"] == "FloatProgressModel"
+    )
+    assert bar["value"] == bar["max"] and bar["bar_style"] == "success"

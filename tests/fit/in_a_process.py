@@ -58,6 +58,13 @@ def devices():
         assert not all(x.is_fully_replicated for x in jax.tree.leaves(sampler.input_shardings))
         assert "all-gather" not in sampler.as_text()
         assert_allclose([row.mean, row.sd], [y[-1].mean() / 5, 0.7 / 40**0.5], atol=0.025)
+        without_mesh = fit(
+            0, panel, jax.device_put(y, jax.NamedSharding(mesh, jax.P(None, "subject")))
+        )
+        with jax.set_mesh(mesh):
+            unsharded = fit(0, panel, y)
+        for other in without_mesh, unsharded:
+            assert_allclose(other.summary()["drift"].mean, row.mean, atol=0.025)
         print(kind)
 
 

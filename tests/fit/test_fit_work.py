@@ -152,3 +152,14 @@ def test_the_persistent_cache_serves_a_new_process_and_new_data(tmp_path):
 @pytest.mark.slow
 def test_several_devices_and_sharded_data():
     assert script("devices").split() == ["spread", "Auto", "Explicit"]
+
+
+def test_a_model_with_effects_compiles_each_program_once():
+    def model():
+        jax.debug.callback(lambda: None)
+        sample("x", dist.Normal())
+
+    posterior, key = sf.Posterior(model, {"x": np.zeros(2000)}), jax.random.key(0)
+    with counting() as programs:
+        posterior.sample(key)  # in several batches
+    assert len(programs) == 1

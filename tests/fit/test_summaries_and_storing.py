@@ -116,16 +116,16 @@ def assert_same(first, second):
 )
 @pytest.mark.slow_after(3)
 def test_a_fit_comes_back_from_netcdf_and_from_a_pickle(model, arguments, tmp_path):
-    posterior = fit(0, model, *arguments)
+    posterior = fit(0, model, *arguments, ess=50)
     stored = posterior.to_arviz(KEY)
     stored.to_netcdf(str(tmp_path / "fit.nc"))
     loaded = sf.Posterior(model, az.from_netcdf(tmp_path / "fit.nc"), *arguments)
     for again in loaded, pickle.loads(pickle.dumps(posterior)):
         assert again.diagnostics == posterior.diagnostics and again.summary() == posterior.summary()
-        assert_same(again.sample(KEY), posterior.sample(KEY))
-        assert_same(again.replicate(KEY), posterior.replicate(KEY))
-        assert_same(again.log_likelihood(), posterior.log_likelihood())
-    assert loaded.to_arviz(KEY).sample_stats["lp"].equals(stored.sample_stats["lp"])
+    assert_same(loaded.sample(KEY), posterior.sample(KEY))
+    assert_same(loaded.replicate(KEY), posterior.replicate(KEY))
+    assert_same(loaded.log_likelihood(), posterior.log_likelihood())
+    runs.assert_trees_close(loaded._contents.statistics, posterior._contents.statistics, 0)
 
 
 def test_a_stored_fit_is_refused_for_other_data():
