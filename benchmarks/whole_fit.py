@@ -27,7 +27,7 @@ OURS = "ours"
 
 
 class Job(NamedTuple):
-    """`path` names a series that stock NUTS samples, or that scanflow must draw after its fit."""
+    """`path` names the series that stock NUTS samples, or that scanflow must draw after its fit."""
 
     model: Callable
     data: tuple[Any, Any]
