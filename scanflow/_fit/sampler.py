@@ -20,7 +20,7 @@ from scanflow._types import Array
 
 # A call of the compiled sampler makes at most this many transitions, holds at most this many
 # numbers for a chain, and aims to end in this time. None of these changes the draws.
-_MOST_ROWS, _MOST_NUMBERS, _SECONDS = 100, 2**20, 0.3
+_MOST_ROWS, _MOST_NUMBERS, _SECONDS = 50, 2**20, 0.3
 # With one fixed step size, NUTS can miss its U-turns in a posterior that is nearly normal.
 _JITTER = 0.15
 _UNLIMITED = 0.1  # the share of trees that ignore `Sampler.depth`, and so can cross a long tail

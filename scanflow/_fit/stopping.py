@@ -16,6 +16,7 @@ from scanflow._posterior.convergence import Shortfall
 # The step size of each attempt, as a share of the tuned one.
 _STEP_FACTORS = (1.0, 0.5, 0.2)
 FIRST_DRAWS = 100  # of each chain, at least, before the first check
+_LEG = 50  # divergences are looked for at fixed points, since the sampler's blocks depend on timing
 
 
 class Rule(NamedTuple):
@@ -46,7 +47,7 @@ def until_converged(sampler: Sampler, warmup: Warmup, rule: Rule) -> Sampled:
 def _attempt(sampler: Sampler, rule: Rule, is_last: bool) -> Sampled | None:
     """Draw until convergence, or until each chain has the most draws allowed.
 
-    Unless this is the last attempt, it gives up at the first divergence and returns None.
+    Unless this is the last attempt, it gives up soon after a divergence and returns None.
     """
     draws, statistics = Draws(sampler.chains), Draws(sampler.chains)
     ess, most, masked = rule
@@ -57,22 +58,9 @@ def _attempt(sampler: Sampler, rule: Rule, is_last: bool) -> Sampled | None:
         sampler.progress.begin("sampling", more)
         draws.reserve(count)
         statistics.reserve(count)
-        for rows in sampler.run(np.zeros(more)):
-            if rows.diverging.any() and not is_last:
+        for done in range(0, more, _LEG):
+            if _draw(sampler, min(_LEG, more - done), draws, statistics) and not is_last:
                 return None
-            values, flags = sampler.values(rows.position)
-            flags.raise_first()
-            draws.append(values)
-            statistics.append(
-                {
-                    "diverging": rows.diverging,
-                    "potential_energy": rows.energy,
-                    "energy": rows.total_energy,
-                    "accept_prob": rows.acceptance,
-                    "num_steps": rows.leapfrogs,
-                    "adapt_state.step_size": rows.step,
-                }
-            )
         check = partial(convergence.shortfalls, sampler.target.info, draws.by_chain(), masked, ess)
         shortfalls = list(check(inside_loops=False))
         if not shortfalls or count == most:  # the entries inside loops are many, and cost more
@@ -81,3 +69,24 @@ def _attempt(sampler: Sampler, rule: Rule, is_last: bool) -> Sampled | None:
             return Sampled(draws, statistics, sorted(shortfalls, reverse=True))
         # R-hat is noisy, and a check costs less than overshooting does.
         wanted = count * np.clip(max(shortfalls).factor ** 0.25, 1.1, 2)
+
+
+def _draw(sampler: Sampler, count: int, draws: Draws, statistics: Draws) -> bool:
+    """Append `count` draws of each chain, and return whether any transition diverged."""
+    has_diverged = False
+    for rows in sampler.run(np.zeros(count)):
+        values, flags = sampler.values(rows.position)
+        flags.raise_first()
+        draws.append(values)
+        statistics.append(
+            {
+                "diverging": rows.diverging,
+                "potential_energy": rows.energy,
+                "energy": rows.total_energy,
+                "accept_prob": rows.acceptance,
+                "num_steps": rows.leapfrogs,
+                "adapt_state.step_size": rows.step,
+            }
+        )
+        has_diverged |= rows.diverging.any()
+    return has_diverged

@@ -74,5 +74,10 @@ def two_modes(log_ratio=0.0):
     sample("square", dist.Normal(root**2, 0.05), obs=4.0)
 
 
+def walled():
+    """A tuned step is too long for the wall on the right, so the first attempt diverges."""
+    numpyro.factor("wall", -jnp.exp(12 * (sample("w", dist.Normal()) - 1)))
+
+
 def draws_of(posterior):
     return posterior._contents.draws

@@ -9,7 +9,18 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from fit_models import REGIMES, WALK, draws_of, fit, level, mean_only, rates, regimes, two_modes
+from fit_models import (
+    REGIMES,
+    WALK,
+    draws_of,
+    fit,
+    level,
+    mean_only,
+    rates,
+    regimes,
+    two_modes,
+    walled,
+)
 from numpy.testing import assert_allclose
 from numpyro import handlers, plate, sample
 from numpyro.contrib import control_flow
@@ -177,13 +188,8 @@ def test_init_chooses_the_mode():
 
 
 def test_a_smaller_step_cures_divergences():
-    """A tuned step is too long for the wall on the right."""
-
-    def model():
-        numpyro.factor("wall", -jnp.exp(12 * (sample("w", dist.Normal()) - 1)))
-
     grid = np.linspace(-6, 2, 2000)
-    posterior = fit(0, model)
+    posterior = fit(0, walled)
     assert posterior.diagnostics.converged and posterior.diagnostics.divergences == 0
     assert posterior._contents.statistics["accept_prob"].mean() > 0.93
     assert_moments(

@@ -23,6 +23,7 @@ from fit_models import (
     mean_only,
     rates,
     regimes,
+    walled,
 )
 from numpy.testing import assert_array_equal
 from numpyro import sample
@@ -64,7 +65,9 @@ def test_few_programs_and_none_for_other_data(model, first, second):
 
 def test_the_draws_depend_on_the_key_alone(monkeypatch, float64):
     def run(key):
-        return draws_of(fit(key, mean_only, WALK))["mean"]
+        posterior = fit(key, walled)
+        assert posterior._contents.statistics["accept_prob"].mean() > 0.93  # after a restart
+        return draws_of(posterior)["w"]
 
     draws = run(3)
     monkeypatch.setattr(sampler, "_SECONDS", 0)  # as on a very slow machine
