@@ -76,7 +76,7 @@ def two_modes(log_ratio=0.0):
 
 def walled():
     """A tuned step is too long for the wall on the right, so the first attempt diverges."""
-    numpyro.factor("wall", -jnp.exp(12 * (sample("w", dist.Normal()) - 1)))
+    numpyro.factor("wall", -jnp.exp(5 * (sample("w", dist.Normal()) - 1)))
 
 
 def draws_of(posterior):

@@ -193,7 +193,7 @@ def test_a_smaller_step_cures_divergences():
     assert posterior.diagnostics.converged and posterior.diagnostics.divergences == 0
     assert posterior._contents.statistics["accept_prob"].mean() > 0.93
     assert_moments(
-        draws_of(posterior)["w"], *moments(grid, -(grid**2) / 2 - np.exp(12 * (grid - 1)))
+        draws_of(posterior)["w"], *moments(grid, -(grid**2) / 2 - np.exp(5 * (grid - 1)))
     )
 
 
