@@ -23,7 +23,9 @@ def posterior(script, tmp_path):
     """Run an MCMC example, check its figure, and return its summary as {site: (mean, sd)}."""
 
     def fit(name):
-        rows = re.findall(r"^(\S+) +(-?\d\S*) +(\d\S*) .* [01]\.\d+$", script(name), re.M)
+        rows = re.findall(
+            r"^(\w+(?:\[.*?\])?) +(-?\d\S*) +(\d\S*) .* [01]\.\d+$", script(name), re.M
+        )
         assert (tmp_path / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         return {site: (float(mean), float(sd)) for site, mean, sd in rows}
 

@@ -95,7 +95,7 @@ def test_log_likelihood_at_a_point(reference, name, model):
 
 
 @pytest.mark.slow
-@each_posterior
+@pytest.mark.parametrize(("name", "model"), [("pdb_garch11", garch), ("pdb_ark", autoregression)])
 def test_posterior(reference, optimised, name, model):
     columns, expected = reference(name)
     # NumPyro notices that one latent bounds another only when the bound is a JAX array.
