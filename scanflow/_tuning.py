@@ -69,6 +69,12 @@ class Tuning:
     # A normal chain is filtered as deviations from a path near its data if rounding its level
     # could move a residual by more than this share of the noise.
     largest_rounding: float = 2**-13
+    # A series with a larger state than this is whitened, although it could be integrated out.
+    largest_filtered_state: int = 32
+    # An eigenbasis cuts long series into windows, so that its blocks have about this many entries in
+    # all, but no window is made shorter than that.
+    most_basis_entries: int = 2**19
+    shortest_window: int = 64
     # Whether more arithmetic in fewer sequential steps is the better trade. None asks the device.
     favour_depth: bool | None = None
 

@@ -33,14 +33,15 @@ from scanflow._chains.accelerator import (
     Acceleration,
     Accelerator,
     Findings,
-    Sparse,
+    coordinates_shape,
 )
 from scanflow._chains.chain import quoted
 from scanflow._chains.planned import absent_source
+from scanflow._chains.weights import Weighted
 from scanflow._compat import jax_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import Goal, Run, innermost
-from scanflow._ir.trees import Template, extend_to
+from scanflow._ir.trees import Template
 from scanflow._sites.layers import is_masked_off
 from scanflow._sites.publish import record_of
 from scanflow._sites.record import Site
@@ -81,36 +82,6 @@ class Coordinates(Distribution):
         return dist.Normal().log_prob(value).sum(range(-self.event_dim, 0))
 
 
-def coordinates_shape(plan: Acceleration, name: str) -> Shape:
-    """The site's unconstrained shape, or `(live entries, *event)` if some entries are dead."""
-    shape, live = plan.unconstrained_shapes[name], plan.live[name]
-    return shape if live.all() else (int(live.sum()), *shape[live.ndim :])
-
-
-def _laid_out(plan: Acceleration, name: str, coordinates: Array) -> Array:
-    """Scatter the coordinates into the site's unconstrained shape, with zeros at dead entries."""
-    shape, live = plan.unconstrained_shapes[name], plan.live[name]
-    if coordinates.shape != coordinates_shape(plan, name):
-        raise ValueError(
-            f"site '{name}' has coordinates of shape {coordinates_shape(plan, name)}, but was "
-            f"given some of shape {coordinates.shape}. Pass one draw of the fit to these data."
-        )
-    if live.all():
-        return coordinates
-    entries = jnp.zeros((live.size, *shape[live.ndim :]), coordinates.dtype)
-    entries = entries.at[np.flatnonzero(live)].set(
-        coordinates, unique_indices=True, indices_are_sorted=True
-    )
-    return entries.reshape(shape)
-
-
-def _places(plan: Acceleration, name: str) -> np.ndarray:
-    """For each element of the laid-out array, its flat index in the coordinates, or -1 if dead."""
-    shape = plan.unconstrained_shapes[name]
-    live = np.broadcast_to(extend_to(plan.live[name], len(shape)), shape)
-    return np.where(live, live.cumsum().reshape(shape) - 1, -1)
-
-
 def run(
     model: Model,
     plan: Acceleration,
@@ -122,28 +93,33 @@ def run(
     `live()` gives the masks that concrete data decide, in case the sites' own are traced.
     """
     start = current_mode().init_strategy
-    accelerator = Accelerator(plan, findings or Findings())
-    given, distributions, names = accelerator.coordinates, {}, {}
+    given, distributions, names = {}, {}, {}
     for name, method in plan.methods.items():
         if method in SUFFIXES:
             distributions[name] = fn = Coordinates(coordinates_shape(plan, name))
             site = _sample(name + SUFFIXES[method], fn)
             names[name] = site["name"]
-            if site["value"] is not fn.drawn:
-                values = jnp.asarray(site["value"])
-                given[name] = _laid_out(plan, name, values)
-                accelerator.sparse[id(given[name])] = Sparse(values, _places(plan, name))
+            if site["value"] is fn.drawn:
+                continue
+            given[name] = jnp.asarray(site["value"])
+            if given[name].shape != fn.shape():
+                raise ValueError(
+                    f"site '{name}' has coordinates of shape {fn.shape()}, but was given some of "
+                    f"shape {given[name].shape}. Pass one draw of the fit to these data."
+                )
+    accelerator = Accelerator(plan, findings or Findings(), given)
     for name, shape in plan.last_shapes.items():
         accelerator.last[name], is_given = _last_state(name, shape)
         accelerator.informed.update([name] * is_given)
     unset = [name for name in given if start and names[name] not in start.values]
     if start is not None and not start.is_uniform:
         accelerator.starting = {name for name in unset if plan.methods[name] == "pack"}
-    with accelerator, _Coordinated() as sites:
+    with _Coordinated() as sites, accelerator, Weighted(plan.weighted):
         result = model()
     for name, site in sites.items():
         if name in given:
-            distributions[name].density = _density(plan, name, record_of(site), live)
+            log_det = accelerator.transport.log_dets.get(name, 0)
+            distributions[name].density = _density(plan, name, record_of(site), live) + log_det
         if name in accelerator.starting:
             _start_at(site, plan.live[name], names[name])
         elif start is not None and name in unset and site["name"] in start.values:
@@ -254,7 +230,7 @@ class Accelerated:
     def _marginal_plan(self) -> Acceleration:
         """The plan without its whitened and packed sites."""
         rest = {name: x for name, x in self.plan.methods.items() if x not in SUFFIXES}
-        return replace(self.plan, methods=rest)
+        return replace(self.plan, methods=rest, eigenbasis=Acceleration.eigenbasis)
 
     def _prove(self, model: Model, arguments: Arguments) -> None:
         """Check the plan again if the arguments have changed since it was last checked.
@@ -320,7 +296,8 @@ class Accelerated:
         model = partial(self.model, *args, **kwargs)
         stated = innermost(Run, stack := real_handlers())
         goal = stated.goal if stated else Goal()
-        methods = (self.plan if goal.acceleration == "all" else self._marginal_plan()).methods
+        current = (lambda: self.plan) if goal.acceleration == "all" else self._marginal_plan
+        methods = current().methods
         if stated is not None:
             stated.verdicts = self.verdicts
             stated.accelerated_models += 1
@@ -331,5 +308,5 @@ class Accelerated:
         if self.plan.last_shapes and goal.query is not None:
             self._require_same_data((args, kwargs))
         live = cache(partial(self._live_entries, model, (args, kwargs)))
-        result = run(model, replace(self.plan, methods=methods), live=live)
+        result = run(model, current(), live=live)
         return self._without_absent_values(result)

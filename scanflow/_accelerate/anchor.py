@@ -26,16 +26,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
 from scipy import optimize
 
 from scanflow._accelerate import accelerated
 from scanflow._chains.accelerator import Acceleration, Anchor
 from scanflow._chains.gaussian.whitening import Progress
 from scanflow._compat.jax_internals import QUICK_TO_COMPILE
-from scanflow._compat.numpyro_internals import Message
 from scanflow._ir.staged import Staged
-from scanflow._sites.record import full_shape
 from scanflow._trace import density
 from scanflow._trace.model_info import Model, ModelInfo
 from scanflow._types import Array
@@ -83,20 +80,14 @@ def find_anchors(
     free = {name: x for name, x in zeros.items() if name not in white}
     ends = np.cumsum([x.size for x in free.values()], dtype=int)
 
-    def held(site: Message) -> Array | None:
-        """Fix each discrete latent at any valid value, as no whitened chain depends on one."""
-        if site["type"] == "sample" and site["value"] is None and site["fn"].support.is_discrete:
-            return site["fn"].support.feasible_like(jnp.zeros(full_shape(site), int))
-        return None
-
     def potential(flat: Array, anchors: dict[str, Anchor], damping: Array) -> tuple[Array, dict]:
         point = {
             name: flat[end - x.size : end].reshape(x.shape)
             for (name, x), end in zip(free.items(), ends, strict=True)
         }
         fast = partial(accelerated.run, model, replace(plan, anchors=anchors, damping=damping))
-        seeded = handlers.seed(handlers.substitute(fast, substitute_fn=held), 0)
-        energy, run, _ = density.potential(seeded, zeros | point)
+        # No whitened chain depends on a discrete latent.
+        energy, run, _ = density.potential(density.with_discrete_held(fast, True), zeros | point)
         return energy, {name: value for name, value in run.outputs if name in chains}
 
     kind = jnp.result_type(float)

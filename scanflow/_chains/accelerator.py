@@ -1,9 +1,13 @@
 """The handler through which an accelerated model tells its loops what to do with each site.
 
-`accelerate` chooses a method for each latent site in a loop. A site to "marginalize" is integrated
+`accelerate` chooses a method for each latent site. A site to "marginalize" is integrated
 out. The other two methods replace the site by *coordinates*, which the sampler sees instead: for
 "whiten" they are roughly standard normal under the posterior, and for "pack" they are the
 unconstrained values of the live entries only.
+
+A site is whitened in one of three ways: by a recursion in its loop (`gaussian/whitening.py`), in an
+`Eigenbasis`, or by its standard shocks. The last two give the step the site's value, as packing
+does, so a loop knows them as "pack" too.
 """
 
 from collections.abc import Mapping
@@ -15,15 +19,21 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, biject_to
 
-from scanflow._compat.numpyro_internals import Message
+from scanflow._chains.eigenbasis import Eigenbasis, Transport
+from scanflow._compat.numpyro_internals import STACK, Message, apply_stack, using_stack
 from scanflow._goal import Method
+from scanflow._ir.trees import extend_to
 from scanflow._sites.layers import Wrapper
-from scanflow._sites.record import NOTES, notes_of
+from scanflow._sites.location_scale import location_scale
+from scanflow._sites.record import NOTES, Site, notes_of
 from scanflow._trace import given
 from scanflow._trace.assumptions import Retrace
-from scanflow._trace.frame import Context, Frame, StepHandler, current_mode
+from scanflow._trace.frame import FRAMES, Context, Frame, StepHandler, current_mode
 from scanflow._trace.proxies import planned_shape
+from scanflow._trace.region import Closing, Outcome, conclude, stage_body
 from scanflow._types import Array, Key, Shape, Tensor
+
+_PARAMETER = "_scanflow_parameter"  # the key of a message's name before any outer `scope`
 
 
 class Anchor(NamedTuple):
@@ -56,11 +66,22 @@ class Acceleration:
     unconstrained_shapes: Mapping[str, Shape] = field(default_factory=dict)
     live: Mapping[str, np.ndarray] = field(default_factory=dict)
     anchors: Mapping[str, Anchor] = field(default_factory=dict)
+    eigenbasis: Eigenbasis = Eigenbasis({}, {}, [])  # noqa: RUF009  (never changed in place)
+    non_centred: frozenset[str] = frozenset()  # the whitened sites whose coordinates are shocks
+    weighted: frozenset[str] = frozenset()  # the Student t sites that are normal given weights
     last_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of last states that are read
     valueless: frozenset[str] = frozenset()  # deterministic sites that read a marginalised one
     valueless_results: frozenset[int] = frozenset()  # likewise, leaves of the model's return value
     # Set only while searching for the anchors: the fraction of a Newton step that whitening takes.
     damping: Array | float | None = None
+    # Set only while searching for the eigenbasis: packed sites whose shocks are taken as normal.
+    as_normal: frozenset[str] = frozenset()
+
+
+def coordinates_shape(plan: Acceleration, name: str) -> Shape:
+    """The site's unconstrained shape, or `(live entries, *event)` if some entries are dead."""
+    shape, live = plan.unconstrained_shapes[name], plan.live[name]
+    return shape if live.all() else (int(live.sum()), *shape[live.ndim :])
 
 
 @dataclass
@@ -70,6 +91,15 @@ class Findings:
     refusals: dict[str, str] = field(default_factory=dict)  # why a site's method cannot apply
     # For each chain: its sites, and the shape of its last state if it can offer one to later sites.
     chains: dict[str, tuple[list[str], Shape | None]] = field(default_factory=dict)
+    sizes: dict[str, "Size"] = field(default_factory=dict)  # of the chain of each site
+
+
+class Size(NamedTuple):
+    """The dimensions of a chain."""
+
+    state: int  # of one member
+    shocks: int  # of one member in one step
+    members: int
 
 
 class Accelerator(StepHandler):
@@ -77,7 +107,8 @@ class Accelerator(StepHandler):
 
     Attributes:
         coordinates: The given coordinates of each whitened or packed site, in the site's
-            unconstrained shape, with zeros at dead entries.
+            unconstrained shape, with zeros at dead entries. Those in the eigenbasis are replaced by
+            unconstrained values when their site is reached.
         sparse: Each array of `coordinates` in terms of its live entries alone, by the array's `id`.
         last: The coordinates of each last state in `plan.last_shapes`.
         starting: The packed sites whose initial values an init strategy chooses from the original
@@ -86,7 +117,8 @@ class Accelerator(StepHandler):
             the caller expects them to be conditioned on data.
     """
 
-    def __init__(self, plan: Acceleration, findings: Findings) -> None:
+    def __init__(self, plan: Acceleration, findings: Findings, given: Mapping[str, Array]) -> None:
+        """`given` holds the coordinates of the live entries."""
         super().__init__()
         self.plan, self.findings = plan, findings
         self.coordinates: dict[str, Array] = {}
@@ -94,14 +126,38 @@ class Accelerator(StepHandler):
         self.last: dict[str, Array] = {}
         self.starting: set[str] = set()
         self.informed: set[str] = set()
-        self._whitens = "whiten" in plan.methods.values()
+        self._whitens = bool(plan.anchors) or plan.damping is not None
+        self.transport = Transport(plan.eigenbasis, given)
+        self._unmapped = given.keys() & plan.eigenbasis.paths
+        self._laid_out: list[Array] = []  # kept, so that no `id` in `sparse` is used again
+        for name, values in given.items():
+            self._lay_out(name, values)
+
+    def _lay_out(self, name: str, values: Array) -> None:
+        """Scatter the live entries into the site's unconstrained shape."""
+        shape, live = self.plan.unconstrained_shapes[name], self.plan.live[name]
+        whole = values = values.reshape(coordinates_shape(self.plan, name))
+        if not live.all():
+            whole = jnp.zeros((live.size, *shape[live.ndim :]), values.dtype)
+            whole = whole.at[np.flatnonzero(live)].set(
+                values, unique_indices=True, indices_are_sorted=True
+            )
+        live = np.broadcast_to(extend_to(live, len(shape)), shape)
+        self.coordinates[name] = whole = whole.reshape(shape)
+        self.sparse[id(whole)] = Sparse(
+            values, np.where(live, live.cumsum().reshape(shape) - 1, -1)
+        )
+        self._laid_out.append(whole)
 
     def process_step(self, msg: Message, loops: list[Frame]) -> None:
         """Apply a site's planned method, or record in `findings` why it does not apply."""
         name = msg.get("name")
         if msg["type"] == "deterministic" and name in self.plan.valueless:
             msg["stop"] = True
-        if msg["type"] != "sample" or not loops:
+        if msg["type"] != "sample":
+            return
+        if not FRAMES:
+            self._outside_frames(msg)
             return
         notes, method = notes_of(msg), self.plan.methods.get(msg["name"])
         notes.unmasked_fn = msg["fn"] if self._whitens else None
@@ -109,7 +165,7 @@ class Accelerator(StepHandler):
             return
         notes.label, shape = msg["name"], planned_shape(msg)
         whole = (*(loop.context.length for loop in loops), *shape)
-        if notes.label in loops[0].context.outermost.assumptions.not_accelerated:
+        if notes.label in FRAMES[0].context.assumptions.not_accelerated:
             return
         if method != "marginalize" and whole != self.plan.shapes[notes.label]:
             self.findings.refusals[notes.label] = (
@@ -121,6 +177,12 @@ class Accelerator(StepHandler):
             self.informed.update([notes.label] * (method == "marginalize"))
             self._require_no_coordinates(notes.label)
             return
+        label, plan = notes.label, self.plan
+        if label in plan.non_centred and not location_scale(msg["fn"]):
+            self.findings.refusals[label] = "it is not location-scale"
+            self._require_no_coordinates(label)
+            return
+        method = "pack" if label in plan.eigenbasis.paths or label in plan.non_centred else method
         notes.method, notes.unmasked_fn = method, msg["fn"]
         is_unset = notes.label not in self.coordinates or notes.label in self.starting
         if method != "marginalize" and is_unset:
@@ -135,20 +197,59 @@ class Accelerator(StepHandler):
                 notes.label, jax.ShapeDtypeStruct(shape, jnp.result_type(float))
             )
 
+    def _outside_frames(self, msg: Message) -> None:
+        """Note a parameter's name, or send a planned site on from a frame of its own.
+
+        There the outer handlers treat it as they do a planned site in a loop.
+        """
+        name = msg["name"]
+        if self.transport.follows(name):
+            msg[_PARAMETER] = name
+        if name not in self.plan.methods or msg["value"] is not None:
+            return
+
+        def body(frame: Frame) -> tuple[Array, list[Site]]:
+            return apply_stack({**msg, "kwargs": {**msg["kwargs"]}})["value"], Closing(
+                frame
+            ).sites()
+
+        with using_stack(STACK[: STACK.index(self) + 1]):
+            context = Context("sf.accelerate", "branch")
+            staged = stage_body(context, body)
+            value = conclude(context, lambda: Outcome(*staged.program.run({}, staged.result), []))
+        msg["value"], msg["stop"] = value, True
+
     def _unpack(self, msg: Message, loops: list[Frame], shape: Shape) -> None:
-        """Give a packed site its value from this step's coordinates, and add the log Jacobian."""
-        fn, notes = msg["fn"], notes_of(msg)
-        transform = biject_to(fn.support)
+        """Give a site its value from this step's coordinates, and their density in place of its."""
+        fn, name = msg["fn"], msg["name"]
+        if name in self._unmapped:
+            self._unmapped.remove(name)
+            with FRAMES[0].context.outside():
+                self.transport.reach(name)
+                self._lay_out(name, self.transport.values[name])
+        transform, form = biject_to(fn.support), location_scale(fn)
         row = given.step_value(
-            self.coordinates[msg["name"]], transform.inverse_shape(shape), loops, msg["name"]
+            self.coordinates[name], transform.inverse_shape(shape), loops, name
         ).value
-        msg["value"] = transform(row)
-        log_det = jnp.asarray(transform.log_abs_det_jacobian(row, msg["value"]))
-        log_det = log_det.sum(range(len(shape) - fn.event_dim, log_det.ndim))
-        msg["fn"] = notes.unmasked_fn = _Unconstrained(fn, log_det)
+
+        def by_entry(terms: Array) -> Array:
+            return jnp.sum(terms, range(len(shape) - fn.event_dim, jnp.ndim(terms)))
+
+        if form and name in self.plan.non_centred:
+            msg["value"], terms = form.from_shocks(jnp.asarray(row))
+            msg["fn"] = _Replaced(fn, by_entry(terms))
+        else:
+            msg["value"] = value = transform(row)
+            log_det = by_entry(transform.log_abs_det_jacobian(row, value))
+            msg["fn"] = _Unconstrained(fn, log_det)
+            if form and name in self.plan.as_normal:
+                msg["fn"] = _Replaced(fn, by_entry(form.as_normal().log_prob(value)) + log_det)
+        notes_of(msg).unmasked_fn = msg["fn"]
 
     def postprocess_message(self, msg: Message) -> None:
         """Raise if a site ran without its planned method, and the result would be misleading."""
+        if _PARAMETER in msg:
+            self.transport.note(msg[_PARAMETER], msg["value"], msg["fn"].support)
         notes = msg.get(NOTES)
         if notes is None or notes.method or (notes.is_supplied and not notes.is_start):
             return
@@ -205,3 +306,10 @@ class _Unconstrained(Wrapper):
 
     def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
         return self.base_dist.expand(self.batch_shape).sample(key, sample_shape)
+
+
+class _Replaced(_Unconstrained):
+    """A density that has been computed already, and is held in `log_det`."""
+
+    def log_prob(self, value: Array, intermediates: object = None) -> Array:
+        return jnp.broadcast_to(self.log_det, self.batch_shape)

@@ -13,7 +13,7 @@ from typing import ClassVar, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from scanflow._chains.accelerator import Accelerator
+from scanflow._chains.accelerator import Accelerator, Size
 from scanflow._chains.chain import Chain, Inputs
 from scanflow._chains.members import Members, joined, parted
 from scanflow._chains.obstacles import Obstacles
@@ -73,9 +73,15 @@ class PlannedChain(Chain):
             return None
         if not loop.length:
             accelerator.refuse(context, dict.fromkeys(chain.names, "its loop has no steps"))
+        sizes = (
+            sum(x.size for x in own) for own in ([x.old for x in chain.state], chain.latent_inputs)
+        )
+        accelerator.findings.sizes |= dict.fromkeys(chain.names, Size(next(sizes), next(sizes), 1))
         chain.prove(context, obstacles := Obstacles(chain))
         if obstacles.reasons:
             chain.refuse(accelerator, context, obstacles.reasons)
+        size = Size(chain.state_size, chain.latent_size, chain.members.number)
+        accelerator.findings.sizes |= dict.fromkeys(chain.names, size)
         outer = [frame.context.length or 0 for frame in context.loops_under(accelerator)]
         shape = chain.last_state_shape and (*outer, *chain.last_state_shape)
         accelerator.findings.chains[chain.names[0]] = chain.names, shape

@@ -1,8 +1,5 @@
 """The density that the sampler explores, as a function of one flat vector of coordinates."""
 
-import itertools
-import math
-from collections.abc import Container, Mapping
 from functools import cached_property, partial
 
 import jax
@@ -10,46 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 
-from scanflow._accelerate.accelerated import SUFFIXES, coordinates_shape
-from scanflow._chains.accelerator import Acceleration
+from scanflow._accelerate.accelerated import SUFFIXES
+from scanflow._accelerate.layout import Layout
+from scanflow._chains.accelerator import Acceleration, coordinates_shape
 from scanflow._ir.staged import Staged
 from scanflow._posterior.per_draw import seeded_if_needed
 from scanflow._trace import density
 from scanflow._trace.flags import Flags
 from scanflow._trace.model_info import Model, ModelInfo
-from scanflow._types import Array, Shape, Tensor
+from scanflow._types import Array
 
 MOST_DENSE = 128  # coordinates whose correlations the metric follows
-
-
-class Layout:
-    """Where each site's unconstrained coordinates lie in the flat vector.
-
-    Attributes:
-        outer: How many coordinates, at the front, belong to sites outside loops.
-        dense: How many of those belong to the smallest sites, and share a dense metric.
-    """
-
-    def __init__(self, shapes: Mapping[str, Shape], outer: Container[str]) -> None:
-        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-        order = sorted(shapes, key=lambda name: (name not in outer, sizes[name]))
-        ends = list(itertools.accumulate(sizes[name] for name in order))
-        self.shapes: dict[str, Shape] = {name: shapes[name] for name in order}
-        self.slices = {n: slice(end - sizes[n], end) for n, end in zip(order, ends, strict=True)}
-        # If every latent is summed or integrated out, the sampler gets one idle coordinate.
-        self.used = sum(sizes.values())
-        self.size = max(self.used, 1)
-        stops = [0, *(x.stop for name, x in self.slices.items() if name in outer)]
-        self.outer, self.dense = stops[-1], max(x for x in stops if x <= MOST_DENSE)
-
-    def split(self, flat: Tensor) -> dict[str, Tensor]:
-        return {name: flat[x].reshape(self.shapes[name]) for name, x in self.slices.items()}
-
-    def join(self, parts: Mapping[str, np.ndarray], default: float) -> np.ndarray:
-        flat = np.full(self.size, default, float)
-        for name in parts.keys() & self.slices:
-            flat[self.slices[name]] = np.broadcast_to(parts[name], self.shapes[name]).ravel()
-        return flat
 
 
 class Target:
@@ -77,7 +45,8 @@ class Target:
                 shapes[name + SUFFIXES[method]] = coordinates_shape(plan, name)
         self.methods = plan.methods
         self.packed = {n: plan.live[n] for n, x in plan.methods.items() if x == "pack"}
-        self.layout = Layout(shapes, {name for name, x in self.info.latents.items() if not x.axes})
+        outer = {name for name, x in self.info.latents.items() if not x.axes}
+        self.layout = Layout(shapes, outer, MOST_DENSE)
         self.dtype = np.dtype(jnp.result_type(float))
         self.resolution = 0.1 / np.finfo(self.dtype).eps
         self.is_summed = any(x.choices is not None for x in info.latents.values())

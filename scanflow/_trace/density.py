@@ -9,14 +9,30 @@ from scanflow._compat import numpyro_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import Goal, Run
 from scanflow._sites.publish import total_log_prob
+from scanflow._sites.record import choices_of, full_shape
 from scanflow._trace.frame import stating
-from scanflow._trace.model_info import Model
+from scanflow._trace.model_info import Model, is_discrete
 from scanflow._types import Array, Tensor
 
 
 def log_joint(trace: Mapping[str, Message]) -> Array:
     terms = (total_log_prob(site) for site in trace.values() if site["type"] == "sample")
     return sum(terms, start=jnp.zeros(()))
+
+
+def with_discrete_held(model: Model, every: bool) -> Model:
+    """The model with a seed, and with discrete latents at any valid value.
+
+    Those that can be summed out are held only if `every` is set.
+    """
+
+    def held(site: Message) -> Array | None:
+        if site["type"] == "sample" and site["value"] is None and is_discrete(site):
+            if every or choices_of(site["fn"]) is None:
+                return site["fn"].support.feasible_like(jnp.zeros(full_shape(site), int))
+        return None
+
+    return handlers.seed(handlers.substitute(model, substitute_fn=held), 0)
 
 
 def potential(

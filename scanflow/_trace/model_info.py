@@ -27,6 +27,7 @@ from scanflow._ir.trees import leaves_of, zeros_of
 from scanflow._predication.evaluate import Evaluation
 from scanflow._sites.distribution import SiteDistribution, entries_of
 from scanflow._sites.gaps import family_of
+from scanflow._sites.location_scale import location_scale
 from scanflow._sites.masked import has_mask
 from scanflow._sites.publish import record_of
 from scanflow._sites.record import Axis, choices_of, full_shape, is_factor
@@ -49,6 +50,7 @@ class SiteInfo(NamedTuple):
     unconstrained_shape: Shape | None = None  # of an unset continuous latent
     choices: np.ndarray | None = None  # the values of an unset latent that can be summed out
     families: frozenset[str] = frozenset()  # its classes of distribution, in any branch
+    is_location_scale: bool = False  # in every branch
     is_scaled: bool = False
     may_be_dead: bool = False
     has_mask: bool = False  # from `handlers.mask`
@@ -88,6 +90,8 @@ class ModelInfo:
         sources: dict[str, Array] = {}
         unset: dict[str, set[str]] = {}  # by site; for a latent, its classes of distribution
 
+        other_laws: set[str] = set()  # the latents that are not location-scale
+
         def source(name: str) -> Array:
             with jax_internals.under_trace(outermost):
                 if name not in sources:
@@ -102,6 +106,7 @@ class ModelInfo:
             if site["type"] == "param" or site["is_observed"]:
                 return None
             families.add(family_of(site["fn"]))
+            other_laws.update([site["name"]] * (location_scale(site["fn"]) is None))
             value = jnp.full(full_shape(site), source(site["name"]))
             return value.astype(int if is_discrete(site) else float)
 
@@ -126,7 +131,9 @@ class ModelInfo:
                 own[name] = site["value"]
             else:
                 continue
-            self.sites[name] = _site_info(site, unset.get(name))
+            self.sites[name] = _site_info(site, unset.get(name))._replace(
+                is_location_scale=bool(unset.get(name)) and name not in other_laws
+            )
         self._output_keys = [key for key, _ in run.outputs]
         self.has_marginalised_sites = run.has_marginalised_sites
         self.accelerated_models = run.accelerated_models
@@ -261,7 +268,7 @@ def _site_info(site: Message, families: set[str] | None) -> SiteInfo:
         batch_shape=shape[: len(shape) - fn.event_dim],
         unconstrained_shape=unconstrained,
         choices=choices_of(fn) if families else None,
-        families=frozenset(families or ()),
+        families=frozenset(families or [record_of(site).spec.family]),
         is_scaled=site["scale"] is not None,
         may_be_dead=record_of(site).live is not None,
         has_mask=has_mask(entries_of(fn)),

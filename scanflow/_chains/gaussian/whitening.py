@@ -61,6 +61,8 @@ from scanflow._types import Array
 
 # Keeps the shock that would reach the anchor finite where a scale vanishes.
 _RIDGE = 1e-12
+# Each gradient differentiates the step twice in every coordinate, so beyond this an eigenbasis wins.
+_LARGEST_STATE = 2
 
 
 class Progress(NamedTuple):
@@ -98,7 +100,9 @@ class Whitening(NormalChain):
             if term.whole in reached or site.spec.enumerated_rank:
                 reason = f"'{site.spec.name}' also reads a latent that is summed or integrated out"
                 obstacles.forbid(term.whole, reason)
-        self.require_small(obstacles)
+        if not obstacles.reasons and context.require(Accelerator).plan.damping is not None:
+            if max(self.state_size, self.latent_size) > _LARGEST_STATE:
+                obstacles.add(self.names, "its state is too large for a recursion")
 
     def read_values(self) -> list[tuple[Var, bool]]:
         return [(x.site.results.get(UNMASKED) or x.site.log_prob, False) for x in self.dependents]

@@ -1,0 +1,145 @@
+"""How the Laplace approximation changes with the parameters, near one point.
+
+Every quantity is measured by products with the true Hessian, in the directions of a `Factor`.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from scanflow._accelerate.laplace.energy import Energy
+from scanflow._accelerate.laplace.factor import Blocks, Factor
+from scanflow._chains.eigenbasis import Eigenbasis, Stage
+
+_SOLVING_STEPS, _SOLVED = 30, 1e-3
+_NOISE = 1e-6  # the square of a share of the precision that is too small to follow
+
+
+class Expansion:
+    """The expansion at a point that is a mode, given its parameters.
+
+    Attributes:
+        tangents: For each parameter, a column with the change in the mode.
+        exponents: For each part, as in `Stage`.
+        gradient: That of minus the log of the parameters' approximate marginal density.
+        hessian: Likewise.
+        stiffness: Each parameter's precision if all other coordinates are held.
+    """
+
+    def __init__(self, energy: Energy, factor: Factor, point: np.ndarray, signs: np.ndarray):
+        self.energy, self.factor, self.point, self._signs = energy, factor, point, signs
+        units = np.eye(energy.size, energy.followed)
+        mixed = energy.products(point, energy.total, units)
+        self.stiffness = np.abs(np.diag(mixed))
+        self.tangents = units - self._solve(mixed)
+        self.gradient = energy.gradient(point, energy.total)[1] @ self.tangents
+        self.hessian = self.tangents.T @ energy.products(point, energy.total, self.tangents)
+        self.exponents = [self._exponents(rank) for rank in range(len(energy.parts))]
+        for blocks, exponents in zip(factor.blocks, self.exponents, strict=True):
+            share, own, rest = blocks.own_share, exponents[:, 0], exponents[:, 1]
+            self.gradient += (share * own + (1 - share) * rest).sum((1, 2)) / 2
+            gaps = own - rest
+            self.hessian += np.tensordot(gaps * share * (1 - share), gaps, ((1, 2), (1, 2))) / 2
+
+    def curvature(self, point: np.ndarray, weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """R' H R times each column."""
+        moves = self.factor.times(columns)
+        return self.factor.transposed_times(self.energy.products(point, weights, moves))
+
+    def _solve(self, columns: np.ndarray) -> np.ndarray:
+        """The inverse Hessian times each column, by conjugate gradients in the coordinates of R."""
+        residual = direction = self.factor.transposed_times(columns)
+        found, squares = np.zeros_like(columns), (residual**2).sum(0)
+        is_open, goal = squares > 0, _SOLVED**2 * squares
+        for _ in range(_SOLVING_STEPS):
+            if not is_open.any():
+                break
+            product = np.zeros_like(columns)
+            product[:, is_open] = self.curvature(
+                self.point, self.energy.total, direction[:, is_open]
+            )
+            bend = (direction * product).sum(0)
+            is_open &= bend > 0
+            step = is_open * squares / np.where(is_open, bend, 1)
+            found, residual = found + step * direction, residual - step * product
+            squares, old = (residual**2).sum(0), squares
+            direction = residual + direction * squares / np.where(is_open, old, np.inf)
+            is_open &= squares > goal
+        return self.factor.times(found)
+
+    def _by_term(self, blocks: Blocks, own: np.ndarray, total: np.ndarray) -> np.ndarray:
+        """Columns of forces, as the two terms' parts in these directions: `(2, b, l, columns)`."""
+        own = blocks.basis.mT @ own[blocks.places]
+        total = self.factor.transposed_times(total)[blocks.places] * (blocks.places >= 0)[..., None]
+        return np.stack([own, total - own])
+
+    def _products(self, rank: int, point: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        energy = self.energy
+        own, total = (
+            energy.products(point, weights, columns)
+            for weights in (energy.only(energy.parts[rank].term), energy.total)
+        )
+        return self._by_term(self.factor.blocks[rank], own, total)
+
+    def _exponents(self, rank: int) -> np.ndarray:
+        """Regress the curvature after a small move of each parameter on that before it."""
+        probes, indices = np.zeros_like(self._signs), self.energy.parts[rank].indices
+        probes[indices] = self._signs[indices]
+        probes = self.factor.times(probes)
+        before = self._products(rank, self.point, probes)
+        sizes = np.maximum(np.abs(self.point[: self.energy.followed]), 1)
+        steps = np.clip((self.stiffness + 1e-30) ** -0.5, 1e-3 * np.minimum(sizes, 10), 0.1 * sizes)
+        found = np.zeros((len(steps), *before.shape[:-1]))
+        for i, step in enumerate(steps):
+            after = self._products(rank, self.point + step * self.tangents[:, i], probes)
+            change = ((after - before) * before).mean(-1) / ((before**2).mean(-1) + _NOISE)
+            found[i] = np.log1p(change.clip(-0.5, 1)) / step
+        return found
+
+    def eigenbasis(self, is_known: Mapping[str, np.ndarray]) -> Eigenbasis:
+        """`is_known` says, for each site, which parameters are sampled before it."""
+        energy, tangents = self.energy, self.tangents.copy()
+        # The path can move only the whitened sites, and only with what they have seen.
+        tangents[energy.followed :] = 0
+        for name, where in energy.slices.items():
+            tangents[where] = self.tangents[where] * is_known[name]
+        stages, joined = [], np.zeros(energy.size + 1, int)
+        for rank, blocks in enumerate(self.factor.blocks):
+            stages.append(self._stage(rank, tangents, joined))
+            start = sum(stage.places.size for stage in stages[:-1])
+            joined[blocks.places.ravel()] = start + np.arange(blocks.places.size)
+            joined[-1] = 0
+        paths = np.column_stack([self.point, tangents]).T.astype(energy.dtype)
+        anchor = energy.layout.split(paths[0])
+        return Eigenbasis(
+            {name: np.asarray(anchor[name]) for name in energy.parameters},
+            {name: paths[:, where] for name, where in energy.slices.items()},
+            stages,
+        )
+
+    def _stage(self, rank: int, tangents: np.ndarray, joined: np.ndarray) -> Stage:
+        """`joined` gives each earlier coordinate's index among the earlier stages' blocks."""
+        energy, term, exponents = self.energy, self.energy.parts[rank].term, self.exponents[rank]
+        blocks, name = self.factor.blocks[rank], energy.names[term]
+        # The Jacobian must be that of the basis as it is stored.
+        basis = blocks.basis.astype(energy.dtype)
+        slopes = (
+            energy.gradient(self.point, x)[1][:, None] for x in (energy.only(term), energy.total)
+        )
+        forces = -self._by_term(blocks, *slopes)[..., 0]
+        changes = np.moveaxis(-self._products(rank, self.point, tangents), -1, 0)
+        arrays = (
+            blocks._replace(basis=basis).log_det,
+            [blocks.own_share, 1 - blocks.own_share],
+            exponents,
+            [forces, *(changes - exponents * forces)],
+        )
+        largest = np.abs(blocks.couplings).max(initial=0)
+        couplings = [
+            (i, joined[blocks.sources], matrix.astype(energy.dtype))
+            for i, matrix in enumerate(blocks.couplings)
+            if np.abs(matrix).max(initial=0) > 1e-6 * largest
+        ]
+        places = np.where(blocks.places < 0, -1, blocks.places - energy.slices[name].start)
+        log_det, shares, exponents, forces = (np.asarray(x, energy.dtype) for x in arrays)
+        return Stage(name, places, basis, log_det, shares, exponents, forces, couplings)

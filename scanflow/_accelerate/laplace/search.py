@@ -1,0 +1,97 @@
+"""Finding the parameters that maximise the Laplace approximation, and the mode at them.
+
+Each round takes a Newton step in the parameters within a box, finds the mode of the other
+coordinates by L-BFGS in the coordinates of the last `Factor`, and factorises the Hessian there.
+
+Source: Tierney and Kadane, Accurate approximations for posterior moments and marginal densities
+(1986).
+"""
+
+import numpy as np
+from scipy import optimize
+
+from scanflow._accelerate.laplace.energy import Energy
+from scanflow._accelerate.laplace.expansion import Expansion
+from scanflow._accelerate.laplace.factor import Factor
+from scanflow._accelerate.laplace.sparsity import Sparsity
+
+_STARTS, _ROUNDS, _REJECTIONS, _DESCENT_STEPS, _PROBES = 5, 40, 4, 60, 3
+_FIRST_RADIUS = 1.5
+_SETTLED = 0.1  # a gain in log density that no longer matters
+
+
+@np.errstate(all="ignore")  # a trial point may overflow, and is then rejected
+def find_anchor(energy: Energy) -> Expansion | None:
+    """The expansion at the anchor, or None if no start has a finite density."""
+    random = np.random.default_rng(0)
+    starts = (0.1 * i * random.uniform(-2, 2, energy.size) for i in range(_STARTS))
+    point = next((x for x in starts if np.isfinite(energy.gradient(x, energy.total)[0])), None)
+    if point is None:
+        return None
+    nearby = (point + random.uniform(0.1, 0.5, energy.size) / 4**i for i in range(_STARTS))
+    generic = next((x for x in nearby if np.isfinite(energy.gradient(x, energy.total)[0])), point)
+    sparsity = Sparsity(energy, generic, random)
+    signs = random.choice([-1.0, 1.0], (energy.size, _PROBES))
+
+    def settled(point: np.ndarray, old: Factor) -> tuple[float, np.ndarray, Factor]:
+        """Minus the log of the approximation at these parameters, the mode, and its factor."""
+        value, point = _mode(energy, old, point)
+        factor = Factor(energy, sparsity, point, signs) if np.isfinite(value) else old
+        return value - factor.log_det, point, factor
+
+    merit, point, factor = settled(point, Factor(energy, sparsity, point, signs))
+    if not energy.followed:
+        merit, point, factor = settled(point, factor)
+    best = Expansion(energy, factor, point, signs)
+    radius, last, rejections = np.full(energy.followed, _FIRST_RADIUS), np.zeros(energy.followed), 0
+    for _ in range(_ROUNDS * bool(energy.followed)):
+        step, promise = _newton_step(best, radius)
+        is_held = np.abs(step) > 0.99 * radius
+        if rejections == _REJECTIONS or (promise < _SETTLED and not is_held.any()):
+            break
+        moves = best.tangents @ step, np.pad(step, (0, energy.size - len(step)))
+        start = min(
+            (best.point + x for x in moves), key=lambda x: energy.gradient(x, energy.total)[0]
+        )
+        found, point, factor = settled(start, best.factor)
+        if found < merit + _SETTLED:
+            # A parameter on a large scale keeps running into its bound.
+            radius = np.where(is_held & (step * last > 0), 2 * radius, radius)
+            merit, best, last = found, Expansion(energy, factor, point, signs), step
+        else:
+            radius, rejections = radius * np.abs(step / radius).max() / 3, rejections + 1
+    return best
+
+
+def positive_root(matrix: np.ndarray) -> np.ndarray:
+    """A such that A' A is the symmetric part of `matrix`, with its eigenvalues made positive."""
+    scales = np.sqrt(np.abs(np.diag(matrix)) + 1e-20)
+    values, vectors = np.linalg.eigh((matrix + matrix.T) / 2 / np.outer(scales, scales))
+    return np.sqrt(np.maximum(np.abs(values), 1e-8))[:, None] * vectors.T * scales
+
+
+def _newton_step(expansion: Expansion, radius: np.ndarray) -> tuple[np.ndarray, float]:
+    """The best step within the box, and the gain that it promises."""
+    root = positive_root(expansion.hessian)
+    target = -np.linalg.solve(root.T, expansion.gradient)
+    step = optimize.lsq_linear(root * radius, target, (-1, 1), "bvls").x * radius
+    return step, -expansion.gradient @ step - ((root @ step) ** 2).sum() / 2
+
+
+def _mode(energy: Energy, factor: Factor, start: np.ndarray) -> tuple[float, np.ndarray]:
+    first, _ = energy.gradient(start, energy.total)
+    if not np.isfinite(first):
+        return first, start
+    ceiling = 10 * (1 + abs(first))
+
+    def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, slope = energy.gradient(start + factor.times(z[:, None])[:, 0], energy.total)
+        if value - first > ceiling:
+            return ceiling, np.zeros_like(z)
+        return value - first, factor.transposed_times(slope[:, None])[:, 0]
+
+    options = {"maxiter": _DESCENT_STEPS, "gtol": 0.01, "maxls": 10}
+    found = optimize.minimize(
+        objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options
+    )
+    return first + found.fun, start + factor.times(found.x[:, None])[:, 0]

@@ -1,0 +1,129 @@
+"""Coordinates in which a normal approximation of some sites' joint posterior is standard.
+
+The sites' unconstrained values are divided into *stages*, and each stage into *blocks*, such as one
+member's series. A block's precision, given the earlier stages and with the later ones integrated
+out, has two *terms*: that of its own prior, and the rest. Both are diagonal in the block's `basis`.
+
+The other latents, the *parameters*, stand at an offset t from the anchor. Each direction of the
+basis then has a normal law, from the two terms k:
+
+    gain[k]   = exp(exponents[k] . t)
+    precision = sum of gain[k] * shares[k]
+    mean      = sum of gain[k] * (forces[k] . (1, t) + couplings[k] @ earlier) / precision
+    values    = path . (1, t) + basis @ (mean + z / sqrt(precision))
+
+That is exact for a normal model in which t holds locations and the logs of scales, so it centres
+just the directions that the data inform, however small a scale gets. It follows anything else, such
+as an autoregressive coefficient, to first order.
+
+A stage reads only the parameters that were sampled before it, and earlier stages. So the map is
+triangular, and a bijection with a known Jacobian whatever the numbers are.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import biject_to
+from numpyro.distributions.constraints import Constraint
+
+from scanflow._ir.compiled import compiled
+from scanflow._ir.trees import add_up, take
+from scanflow._types import Array
+
+# These keep the map finite far from the anchor, where a sampler may start.
+_LARGEST_EXPONENT, _LARGEST_OFFSET = 30.0, 1e15
+
+
+class Stage(NamedTuple):
+    """b blocks of l directions, for p parameters. A short block's basis is padded with zeros."""
+
+    site: str
+    places: np.ndarray  # (b, l): the indices of z among the site's coordinates, or -1
+    basis: np.ndarray  # (b, l, l)
+    log_det: np.ndarray  # of all the bases
+    shares: np.ndarray  # (2, b, l)
+    exponents: np.ndarray  # (p, 2, b, l)
+    forces: np.ndarray  # (1 + p, 2, b, l)
+    # Each is a term, the `(b, s)` indices of what it reads of the earlier stages' joined blocks,
+    # and a `(b, l, s)` matrix.
+    couplings: list[tuple[int, np.ndarray, np.ndarray]]
+
+
+class Eigenbasis(NamedTuple):
+    """The stages of one site are consecutive."""
+
+    parameters: Mapping[str, np.ndarray]  # unconstrained, at the anchor
+    paths: Mapping[str, np.ndarray]  # (1 + p, coordinates) for each site
+    stages: list[Stage]
+
+
+class Transport:
+    """The map in one run of a model, which reveals the parameters as it goes."""
+
+    def __init__(self, basis: Eigenbasis, coordinates: Mapping[str, Array]) -> None:
+        self._basis, self._coordinates = basis, coordinates
+        self._parameters: dict[str, tuple[Array, Constraint]] = {}
+        self._deviations: list[Array] = []  # from the paths, for each stage so far
+        self.values: dict[str, Array] = {}
+        self.log_dets: dict[str, Array] = {}
+
+    def follows(self, name: str) -> bool:
+        return name in self._basis.parameters
+
+    def note(self, name: str, value: Array, support: Constraint) -> None:
+        """Take the value of a parameter, unless it has another shape on these arguments."""
+        if biject_to(support).inverse_shape(np.shape(value)) == self._basis.parameters[name].shape:
+            self._parameters[name] = value, support
+
+    def reach(self, name: str) -> None:
+        """Map the coordinates of a site, and those of any earlier stages that are still to do."""
+        sites = list(self._basis.paths)
+        for site in sites[len(self.values) : sites.index(name) + 1]:
+            found = compiled(partial(self._mapped, site))
+            self.values[site], self.log_dets[site], self._deviations = found
+
+    def _offsets(self) -> Array:
+        """(1, t). A parameter that has not been sampled yet counts as being at the anchor."""
+        seen = {n: biject_to(support).inv(x) for n, (x, support) in self._parameters.items()}
+        parts = [jnp.ravel(seen.get(name, x) - x) for name, x in self._basis.parameters.items()]
+        return jnp.concatenate([jnp.ones(1), *parts]).clip(-_LARGEST_OFFSET, _LARGEST_OFFSET)
+
+    def _mapped(self, site: str) -> tuple[Array, Array, list[Array]]:
+        path, offsets = self._basis.paths[site], self._offsets()
+        z = jnp.ravel(self._coordinates.get(site, np.zeros(path.shape[1])))
+        stages = [stage for stage in self._basis.stages if stage.site == site]
+        deviations, log_dets = list(self._deviations), []
+        for stage in stages:
+            deviation, log_det = _apply(stage, offsets, z, deviations)
+            deviations.append(deviation)
+            log_dets.append(log_det)
+        places = np.concatenate([stage.places.ravel() for stage in stages])
+        order = np.argsort(places)[(places < 0).sum() :]
+        values = _linear(offsets, path) + take(jnp.concatenate(deviations[-len(stages) :]), order)
+        return values, add_up(log_dets), deviations
+
+
+def _apply(stage: Stage, offsets: Array, z: Array, earlier: list[Array]) -> tuple[Array, Array]:
+    """One stage's deviations from the path, with its blocks joined, and its log Jacobian."""
+    exponents = _linear(offsets[1:], stage.exponents).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+    gains, forces = jnp.exp(exponents), list(_linear(offsets, stage.forces))
+    for term, sources, matrix in stage.couplings:
+        forces[term] += _times(matrix, jnp.concatenate(earlier)[sources])
+    precision = gains[0] * stage.shares[0] + gains[1] * stage.shares[1]
+    mean = (gains[0] * forces[0] + gains[1] * forces[1]) / precision
+    own = take(z, stage.places.ravel()).reshape(precision.shape)
+    deviation = _times(stage.basis, mean + own / jnp.sqrt(precision))
+    return deviation.ravel(), stage.log_det - jnp.log(precision).sum() / 2
+
+
+def _linear(offsets: Array, table: np.ndarray) -> Array:
+    rows = table.reshape(len(table), math.prod(table.shape[1:]))
+    return jnp.matmul(offsets, rows, precision="highest").reshape(table.shape[1:])
+
+
+def _times(matrices: np.ndarray, vectors: Array) -> Array:
+    return jnp.einsum("bij,bj->bi", matrices, vectors, precision="highest")

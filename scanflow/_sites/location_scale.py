@@ -1,0 +1,57 @@
+"""Reading a site as `transform(loc + scale * shock)`, where the shock has a fixed law."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from numpyro import distributions as dist
+from numpyro.distributions import Distribution, transforms
+from numpyro.distributions.transforms import Transform
+
+from scanflow._sites.layers import unwrapped
+from scanflow._types import Array
+
+_UNIVARIATE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic, dist.Gumbel)
+_BIJECTIONS = (
+    transforms.AffineTransform,
+    transforms.ExpTransform,
+    transforms.SigmoidTransform,
+    transforms.SoftplusTransform,
+)
+
+
+class LocationScale(NamedTuple):
+    """`core` is the law of `loc + scale * shock`. Densities have a term for each of its events."""
+
+    core: Distribution
+    bijections: list[Transform]
+
+    def from_shocks(self, shocks: Array) -> tuple[Array, Array]:
+        """The site's value and the shocks' log density, which is NaN unless the law is valid."""
+        core = self.core
+        if isinstance(core, dist.MultivariateNormal):
+            value = core.loc + (core.scale_tril * shocks[..., None, :]).sum(-1)
+            scale, law = jnp.diagonal(core.scale_tril, 0, -2, -1), dist.Normal()
+        else:
+            value, scale = core.loc + core.scale * shocks, core.scale
+            law = type(core)(*[core.df] if isinstance(core, dist.StudentT) else [], 0.0, 1.0)
+        terms = jnp.where((scale >= 0) & jnp.isfinite(value), law.log_prob(shocks), jnp.nan)
+        for bijection in self.bijections:
+            value = bijection(value)
+        return value, terms.sum(range(-core.event_dim, 0))
+
+    def as_normal(self) -> Distribution:
+        """The same law with normal shocks."""
+        core = self.core
+        normal = core if core.event_shape else dist.Normal(core.loc, core.scale)
+        return dist.TransformedDistribution(normal, self.bijections) if self.bijections else normal
+
+
+def location_scale(fn: Distribution) -> LocationScale | None:
+    """Subclasses do not count, as they may have another density."""
+    core, bijections = unwrapped(fn), []
+    if type(core) in (dist.TransformedDistribution, dist.LogNormal):
+        core, bijections = unwrapped(core.base_dist), core.transforms
+    is_known = type(core) in (*_UNIVARIATE, dist.MultivariateNormal)
+    if is_known and all(type(x) in _BIJECTIONS for x in bijections):
+        return LocationScale(core, bijections)
+    return None
