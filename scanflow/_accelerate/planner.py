@@ -20,6 +20,7 @@ from functools import cached_property, partial
 from typing import get_args
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from scanflow._accelerate import anchor
 from scanflow._accelerate.accelerated import Accelerated, try_plan, with_valueless
@@ -88,7 +89,9 @@ def planned(
         model = model.model
     planner = _Planner(partial(model, *arguments[0], **arguments[1]), veto)
     planner.marginalize()
-    planner.whiten()
+    # The search factorises small matrices. With a core busy, threads made that 30 times slower.
+    with threadpool_limits(1, "blas"):
+        planner.whiten()
     planner.pack()
     data = data_in(model, arguments) if planner.plan.last_shapes else {}
     fast = Accelerated(model, planner.plan, planner.verdicts(), data)

@@ -66,7 +66,7 @@ class Acceleration:
     unconstrained_shapes: Mapping[str, Shape] = field(default_factory=dict)
     live: Mapping[str, np.ndarray] = field(default_factory=dict)
     anchors: Mapping[str, Anchor] = field(default_factory=dict)
-    eigenbasis: Eigenbasis = Eigenbasis({}, {}, [])  # noqa: RUF009  (never changed in place)
+    eigenbasis: Eigenbasis = Eigenbasis({}, {}, [], {})  # noqa: RUF009  (never changed in place)
     non_centred: frozenset[str] = frozenset()  # the whitened sites whose coordinates are shocks
     weighted: frozenset[str] = frozenset()  # the Student t sites that are normal given weights
     last_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of last states that are read

@@ -14,7 +14,8 @@ basis then has a normal law, from the two terms k:
 
 That is exact for a normal model in which t holds locations and the logs of scales, so it centres
 just the directions that the data inform, however small a scale gets. It follows anything else, such
-as an autoregressive coefficient, to first order.
+as an autoregressive coefficient, to first order. What ties a stage's blocks to each other is left to
+a fixed correction of z in a few directions.
 
 A stage reads only the parameters that were sampled before it, and earlier stages. So the map is
 triangular, and a bijection with a known Jacobian whatever the numbers are.
@@ -49,7 +50,7 @@ class Stage(NamedTuple):
     exponents: np.ndarray  # (p, 2, b, l)
     forces: np.ndarray  # (1 + p, 2, b, l)
     # Each is a term, the `(b, s)` indices of what it reads of the earlier stages' joined blocks,
-    # and a `(b, l, s)` matrix.
+    # and a matrix with a row for each of a block's first directions.
     couplings: list[tuple[int, np.ndarray, np.ndarray]]
 
 
@@ -59,6 +60,8 @@ class Eigenbasis(NamedTuple):
     parameters: Mapping[str, np.ndarray]  # unconstrained, at the anchor
     paths: Mapping[str, np.ndarray]  # (1 + p, coordinates) for each site
     stages: list[Stage]
+    # For each site, orthonormal rows, and the factors by which z is first stretched along them.
+    corrections: Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 
 class Transport:
@@ -96,7 +99,16 @@ class Transport:
         path, offsets = self._basis.paths[site], self._offsets()
         z = jnp.ravel(self._coordinates.get(site, np.zeros(path.shape[1])))
         stages = [stage for stage in self._basis.stages if stage.site == site]
-        deviations, log_dets = list(self._deviations), []
+        rows, spreads = self._basis.corrections[site]
+        z += (
+            _linear((spreads - 1) * jnp.matmul(rows, z, precision="highest"), rows)
+            if len(rows)
+            else 0
+        )
+        # The rows are orthonormal only up to rounding, so the determinant does not assume it.
+        gram = rows.astype(float) @ rows.T
+        stretch = np.linalg.slogdet(np.eye(len(rows)) + (spreads - 1)[:, None] * gram)[1]
+        deviations, log_dets = list(self._deviations), [jnp.asarray(stretch)]
         for stage in stages:
             deviation, log_det = _apply(stage, offsets, z, deviations)
             deviations.append(deviation)
@@ -112,7 +124,8 @@ def _apply(stage: Stage, offsets: Array, z: Array, earlier: list[Array]) -> tupl
     exponents = _linear(offsets[1:], stage.exponents).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
     gains, forces = jnp.exp(exponents), list(_linear(offsets, stage.forces))
     for term, sources, matrix in stage.couplings:
-        forces[term] += _times(matrix, jnp.concatenate(earlier)[sources])
+        pull = _times(matrix, jnp.concatenate(earlier)[sources])
+        forces[term] += jnp.pad(pull, [(0, 0), (0, stage.places.shape[1] - pull.shape[1])])
     precision = gains[0] * stage.shares[0] + gains[1] * stage.shares[1]
     mean = (gains[0] * forces[0] + gains[1] * forces[1]) / precision
     own = take(z, stage.places.ravel()).reshape(precision.shape)

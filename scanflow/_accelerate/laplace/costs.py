@@ -16,7 +16,7 @@ from scanflow._accelerate.laplace.search import positive_root
 
 _POWER_STEPS = 8
 _DIFFUSION = 0.75  # between 1/2, for a correlation that one trajectory crosses, and 1, for a funnel
-_COST_OF_THE_MAP = 2.0  # in each gradient, and in compiling it
+_COST_OF_THE_MAP = 1.5  # in each gradient, and in compiling it
 
 
 class Costs(NamedTuple):
@@ -43,7 +43,7 @@ def costs(expansion: Expansion) -> Costs:
     least_share = min(x.own_share[x.places >= 0].min() for x in factor.blocks)
     return Costs(
         max(widest**0.5, funnel**_DIFFUSION) * bend**0.5,
-        max(least_share, 1e-12) ** -_DIFFUSION,
+        1 / max(least_share, 1e-12),
         _COST_OF_THE_MAP * bend**0.5,
     )
 

@@ -16,7 +16,7 @@ import numpy as np
 from scanflow._accelerate import accelerated
 from scanflow._accelerate.layout import Layout
 from scanflow._chains.accelerator import Acceleration, coordinates_shape
-from scanflow._compat.jax_internals import QUICK_EMITTER
+from scanflow._compat.jax_internals import QUICK_TO_COMPILE
 from scanflow._ir.staged import Staged
 from scanflow._ir.trees import extend_to
 from scanflow._trace import density
@@ -75,7 +75,7 @@ class Energy:
         self.dtype = np.dtype(jnp.result_type(float))
         point = np.zeros(self.size, self.dtype)
         staged = Staged(self._derivatives, point, point, self.total.astype(self.dtype))
-        self._program = staged.compiled(QUICK_EMITTER)
+        self._program = staged.compiled(QUICK_TO_COMPILE)
 
     def _derivatives(self, point: Array, tangent: Array, weights: Array) -> Array:
         def energy(point: Array) -> Array:

@@ -12,6 +12,9 @@ from scanflow._accelerate.laplace.factor import Blocks, Factor
 from scanflow._chains.eigenbasis import Eigenbasis, Stage
 
 _SOLVING_STEPS, _SOLVED = 30, 1e-3
+_LANCZOS_STEPS, _MOST_CORRECTED = 30, 12
+_WORTH_CORRECTING = 2.0  # a ratio of variances
+_WEAK = 0.05  # a pull on one direction, in its standard deviations, that is not worth following
 _NOISE = 1e-6  # the square of a share of the precision that is too small to follow
 
 
@@ -115,7 +118,32 @@ class Expansion:
             {name: np.asarray(anchor[name]) for name in energy.parameters},
             {name: paths[:, where] for name, where in energy.slices.items()},
             stages,
+            {name: self._correction(where) for name, where in energy.slices.items()},
         )
+
+    def _correction(self, where: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The directions of a site's z that are furthest from standard, and their spreads.
+
+        They come from the entries between blocks, and are found by the Lanczos method.
+        """
+        size, vector = where.stop - where.start, self._signs[where, 0] + self._signs[where, 1] / 3
+        basis, images = np.zeros((0, size)), np.zeros((0, size))
+        for _ in range(min(_LANCZOS_STEPS, size)):
+            for _ in range(2):  # the second pass removes the rounding of the first
+                vector = vector - basis @ vector @ basis
+            if np.linalg.norm(vector) < _SOLVED:
+                break
+            basis = np.vstack([basis, vector / np.linalg.norm(vector)])
+            column = np.zeros((self.energy.size, 1))
+            column[where, 0] = basis[-1]
+            vector = self.curvature(self.point, self.energy.total, column)[where, 0]
+            images = np.vstack([images, vector])
+        values, vectors = np.linalg.eigh(images @ basis.T)
+        distances = np.abs(np.log(np.where(values > 0, values, 1)))
+        kept = np.argsort(-distances)[:_MOST_CORRECTED]
+        kept = kept[distances[kept] > np.log(_WORTH_CORRECTING)]
+        kind = self.energy.dtype
+        return (vectors.T[kept] @ basis).astype(kind), (values[kept] ** -0.5).astype(kind)
 
     def _stage(self, rank: int, tangents: np.ndarray, joined: np.ndarray) -> Stage:
         """`joined` gives each earlier coordinate's index among the earlier stages' blocks."""
@@ -134,11 +162,14 @@ class Expansion:
             exponents,
             [forces, *(changes - exponents * forces)],
         )
-        largest = np.abs(blocks.couplings).max(initial=0)
+        # A prior's pull is never weak once its scale is small. The other is on the first directions.
+        own, rest = blocks.couplings
+        pulls = rest @ self.factor.times(self._signs)[blocks.sources]
+        count = np.flatnonzero((pulls**2).mean(-1).max(0) > _WEAK**2).max(initial=-1) + 1
         couplings = [
             (i, joined[blocks.sources], matrix.astype(energy.dtype))
-            for i, matrix in enumerate(blocks.couplings)
-            if np.abs(matrix).max(initial=0) > 1e-6 * largest
+            for i, matrix in enumerate([own, rest[:, :count]])
+            if matrix.any()
         ]
         places = np.where(blocks.places < 0, -1, blocks.places - energy.slices[name].start)
         log_det, shares, exponents, forces = (np.asarray(x, energy.dtype) for x in arrays)

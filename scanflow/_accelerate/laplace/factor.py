@@ -14,7 +14,7 @@ from scanflow._accelerate.laplace.energy import Energy, Part
 from scanflow._accelerate.laplace.sparsity import Sparsity
 from scanflow._tuning import tuning
 
-_MOST_SOURCES = 512  # earlier coordinates that one block reads
+_MOST_SOURCES = 1024  # earlier coordinates that one block reads
 _TIE_BREAK = 1e-3  # orders the directions that the data leave alone by the prior's own eigenvalues
 _WIDEST = 25.0  # the most that a variance may exceed the prior's, where curvature is negative
 
