@@ -150,7 +150,9 @@ class _Planner:
 
     @cached_property
     def _live(self) -> dict[str, np.ndarray]:
-        return self._info.live_entries(x for x in self._reasons if x not in self.plan.methods)
+        return self._info.live_entries(
+            name for name in self._info.latents if self.plan.methods.get(name) != "marginalize"
+        )
 
     @cached_property
     def _summed(self) -> frozenset[str]:
@@ -208,7 +210,7 @@ class _Planner:
             return "its distribution depends on a discrete latent that is summed out"
         if not self._live[name].any() or 0 in (latent.shape or ()):
             return "no entry is live"
-        if method == "pack" and self._live[name].all() and self._requests[name] is None:
+        if method == "pack" and latent.axes and self._live[name].all() and not self._requests[name]:
             return "every entry is live"
         return None
 
@@ -362,10 +364,19 @@ class _Planner:
             self.plan = replace(self.plan, non_centred=frozenset(energy.names))
             return
         # A last state is not among the model's own sites, and is sampled before them.
-        places = {n: np.array(order.index(n) if n in order else -1) for n in energy.parameters}
-        positions = energy.layout.join(places, 0)[: energy.followed]
-        is_known = {name: positions < order.index(name) for name in energy.names}
-        self.plan = replace(self.plan, eigenbasis=expansion.eigenbasis(is_known))
+        places = {name: order.index(name) if name in order else -1 for name in energy.parameters}
+        # The coordinates of a packed site are sampled first, so the map can read a later parameter.
+        last = max(map(order.index, energy.names))
+        late = [n for n, x in places.items() if x > last and expansion.is_moved_by(n)]
+        late = [
+            n for n in late if self._requests[n] is None and not self._obvious_obstacle(n, "pack")
+        ]
+        for name in late:
+            self._reasons[name], places[name] = {}, -1
+            self._gains[name] = "so that the whitened sites, which come before it, can follow it"
+        positions = energy.layout.join({n: np.array(x) for n, x in places.items()}, 0)
+        is_known = {name: positions[: energy.followed] < order.index(name) for name in energy.names}
+        self.plan = replace(self._with(late, "pack"), eigenbasis=expansion.eigenbasis(is_known))
 
     def pack(self) -> None:
         self.plan = self._with(self._candidates("pack"), "pack")

@@ -40,15 +40,15 @@ _LARGEST_EXPONENT, _LARGEST_OFFSET = 30.0, 1e15
 
 
 class Stage(NamedTuple):
-    """b blocks of l directions, for p parameters. A short block's basis is padded with zeros."""
+    """b blocks of l directions, for k terms and p parameters. Short blocks are padded with zeros."""
 
     site: str
     places: np.ndarray  # (b, l): the indices of z among the site's coordinates, or -1
     basis: np.ndarray  # (b, l, l)
     log_det: np.ndarray  # of all the bases
-    shares: np.ndarray  # (2, b, l)
-    exponents: np.ndarray  # (p, 2, b, l)
-    forces: np.ndarray  # (1 + p, 2, b, l)
+    shares: np.ndarray  # (k, b, l)
+    exponents: np.ndarray  # (p, k, b, l)
+    forces: np.ndarray  # (1 + p, k, b, l)
     # Each is a term, the `(b, s)` indices of what it reads of the earlier stages' joined blocks,
     # and a matrix with a row for each of a block's first directions.
     couplings: list[tuple[int, np.ndarray, np.ndarray]]
@@ -92,6 +92,7 @@ class Transport:
     def _offsets(self) -> Array:
         """(1, t). A parameter that has not been sampled yet counts as being at the anchor."""
         seen = {n: biject_to(support).inv(x) for n, (x, support) in self._parameters.items()}
+        seen |= self._coordinates  # those of a packed parameter are known before its site
         parts = [jnp.ravel(seen.get(name, x) - x) for name, x in self._basis.parameters.items()]
         return jnp.concatenate([jnp.ones(1), *parts]).clip(-_LARGEST_OFFSET, _LARGEST_OFFSET)
 
@@ -126,8 +127,8 @@ def _apply(stage: Stage, offsets: Array, z: Array, earlier: list[Array]) -> tupl
     for term, sources, matrix in stage.couplings:
         pull = _times(matrix, jnp.concatenate(earlier)[sources])
         forces[term] += jnp.pad(pull, [(0, 0), (0, stage.places.shape[1] - pull.shape[1])])
-    precision = gains[0] * stage.shares[0] + gains[1] * stage.shares[1]
-    mean = (gains[0] * forces[0] + gains[1] * forces[1]) / precision
+    precision = add_up(map(jnp.multiply, gains, stage.shares))
+    mean = add_up(map(jnp.multiply, gains, forces)) / precision
     own = take(z, stage.places.ravel()).reshape(precision.shape)
     deviation = _times(stage.basis, mean + own / jnp.sqrt(precision))
     return deviation.ravel(), stage.log_det - jnp.log(precision).sum() / 2

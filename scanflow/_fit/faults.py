@@ -9,7 +9,6 @@ from numpyro.distributions import Distribution
 
 from scanflow._compat.jax_internals import QUICK_TO_COMPILE
 from scanflow._compat.numpyro_internals import Message
-from scanflow._fit.centre import Values, trace_at_centre
 from scanflow._fit.target import Target
 from scanflow._ir.staged import Staged
 from scanflow._ir.trees import is_float
@@ -19,6 +18,7 @@ from scanflow._sites.layers import each_entry, nan_parameters, with_event_axes
 from scanflow._sites.publish import live
 from scanflow._sites.record import full_shape
 from scanflow._trace import nans
+from scanflow._trace.centre import Values, trace_at_centre
 from scanflow._trace.flags import Flags
 from scanflow._trace.model_info import is_discrete
 from scanflow._types import Array
@@ -39,7 +39,7 @@ def check_hidden_nans(target: Target, values: Values) -> None:
 
     def flags_at(values: Values) -> Flags:
         flags = Flags()
-        for name, site in trace_at_centre(target, values, {}).items():
+        for name, site in trace_at_centre(target.seeded, values, {}).items():
             if site.get("is_observed") and site["type"] == "sample" and is_discrete(site):
                 hidden = nan_parameters(entries_of(site["fn"]), unless_masked=True)
                 flags.add(_NAN.format(name), jnp.isnan(hidden) & live(site))
@@ -58,7 +58,7 @@ def refuse(target: Target, given: Values, position: np.ndarray) -> NoReturn:
 
     def flags_at_centre() -> Flags:
         with numpyro.validation_enabled():
-            trace = trace_at_centre(target, given, {})
+            trace = trace_at_centre(target.seeded, given, {})
             found = densities(trace)
         flags = Flags()
         for name, density in found.items():

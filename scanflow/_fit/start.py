@@ -2,7 +2,7 @@
 
 The *centre* has every latent at a typical value of its prior, given the earlier ones at theirs. The
 origin of the unconstrained coordinates takes its place if it is more probable, as it often is under
-vague priors. Each chain starts at an offset from the centre, which is halved until it is usable.
+vague priors, and so does the anchor of an eigenbasis. Each chain starts at an offset from the centre, which is halved until it is usable.
 The offsets are stratified, so that every coordinate has chains on both sides of the centre.
 """
 
@@ -10,19 +10,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpyro.distributions import biject_to
 
 from scanflow._accelerate.accelerated import SUFFIXES
 from scanflow._compat import numpyro_internals
 from scanflow._compat.jax_internals import QUICK_TO_COMPILE
 from scanflow._fit import faults
-from scanflow._fit.centre import Values, trace_at_centre
 from scanflow._fit.kernel import State
 from scanflow._fit.sampler import Sampler
 from scanflow._fit.target import Target
 from scanflow._ir.staged import Staged
 from scanflow._ir.trees import extend_to
 from scanflow._sites.masked import masked_entries
+from scanflow._trace.centre import Values, trace_at_centre, unconstrained
 from scanflow._types import Array
 
 _WIDTH = 2.0  # the largest offset, in standard deviations of the prior
@@ -50,12 +49,12 @@ def survey(target: Target, init: Sequence[Values]) -> Survey:
 
     def centre(given: Values) -> tuple[dict[str, Array], ...]:
         spreads: dict[str, Array] = {}
-        trace, parts = trace_at_centre(target, given, spreads), {}
+        trace, parts = trace_at_centre(target.seeded, given, spreads), {}
         if target.is_summed:
             numpyro_internals.require_plates(trace)
         for own, name in names.items():
             if name in trace:
-                parts[own] = biject_to(trace[name]["fn"].support).inv(trace[name]["value"])
+                parts[own] = unconstrained(trace[name])
         masks = {name: masked_entries(trace[name]["fn"], is_latent=True) for name in masked}
         return parts, spreads, {n: x for n, x in masks.items() if x is not None}
 
@@ -113,6 +112,12 @@ def _dispersed(sampler: Sampler, start: Survey, random: np.random.Generator) -> 
     centre = evaluate(start.centres)
     origin = evaluate(np.where(start.is_given, start.centres, 0))
     centre = where(origin.energy < centre.energy, origin, centre)
+    if sampler.target.anchor:
+        layout, anchor = sampler.target.layout, dict(sampler.target.anchor)
+        anchor |= {name + SUFFIXES["pack"]: x for name, x in anchor.items()}
+        is_free = (layout.join(dict.fromkeys(anchor, np.ones(())), 0) > 0) & ~start.is_given
+        near = evaluate(np.where(is_free, layout.join(anchor, 0), start.centres))
+        centre = where(near.energy < centre.energy, near, centre)
     # A bound that depends on a latent can leave only distant points usable.
     for width in np.linspace(1, 8, _WIDER_TRIES):
         if np.isfinite(centre.energy).any():

@@ -27,12 +27,13 @@ class Target:
         info: The model's sites, with each latent under its own name.
         methods: How each accelerated site is treated.
         packed: The live entries of each packed site.
+        anchor: The unconstrained parameters around which an eigenbasis was found.
         resolution: The energy beyond which rounding hides whether a step was accurate.
     """
 
     def __init__(self, model: Model, info: ModelInfo, plan: Acceleration | None) -> None:
         """`plan` is given if the model is accelerated, and saves a trace to find the shapes."""
-        self.model, self.info = model, info
+        self.model, self.seeded, self.info = model, partial(seeded_if_needed, model, 0), info
         if plan is None or info.accelerated_models > 1:  # a wrapper may rename the sites
             plan = Acceleration()
             info = ModelInfo(model) if info.accelerated_models else info
@@ -46,6 +47,8 @@ class Target:
         self.methods = plan.methods
         self.packed = {n: plan.live[n] for n, x in plan.methods.items() if x == "pack"}
         outer = {name for name, x in self.info.latents.items() if not x.axes}
+        outer |= {name + SUFFIXES["pack"] for name in outer & self.packed.keys()}
+        self.anchor = plan.eigenbasis.parameters
         self.layout = Layout(shapes, outer, MOST_DENSE)
         self.dtype = np.dtype(jnp.result_type(float))
         self.resolution = 0.1 / np.finfo(self.dtype).eps
@@ -63,7 +66,7 @@ class Target:
     def _energy(self, position: Array) -> tuple[Array, tuple[dict[str, Array], Flags]]:
         with numpyro.validation_enabled():  # data outside their support then have no density
             total, run, trace = density.potential(
-                partial(seeded_if_needed, self.model, 0),
+                self.seeded,
                 self.layout.split(position),
                 self.info.plate_rank if self.is_summed else None,
             )

@@ -6,6 +6,8 @@
 3. The step size is tuned for that metric, and averaged over the chains.
 """
 
+import math
+
 import numpy as np
 
 from scanflow._fit.kernel import DEEPEST, State
@@ -21,6 +23,7 @@ _FALLING, _MOST_EXTRA_WINDOWS = 10.0, 20
 _SETTLED_SCALE, _SETTLED_R_HAT = 2.0, 1.2
 _LONG_TREE = 32  # leapfrog steps
 _MIRRORED = 0.15  # an autocorrelation; noise can lift a negative one this far
+_SHORTEST_PATH = 2.3  # in standard deviations
 _NEGLIGIBLE = 10.0  # a log ratio of two modes' masses
 
 SHORTEST = sum(_ALONE + _POOLED_SHORT) + _POOLED[0] + _TUNING
@@ -116,7 +119,11 @@ class Warmup:
         centred = (draws := np.hstack(outer)) - draws.mean((0, 1))
         lagged = (centred[:, 1:] * centred[:, :-1]).mean((0, 1))
         if factor == 1 and (lagged < _MIRRORED * centred.var((0, 1))).all():
-            sampler.depth = max(2, round(np.log2(np.median(np.hstack(leapfrogs)) + 1)) - 1)
+            halved = round(np.log2(np.median(np.hstack(leapfrogs)) + 1)) - 1
+            # Among many coordinates, a tree that is too short leaves the widest ones behind.
+            is_large = sampler.target.layout.size > sampler.target.layout.dense
+            least = math.ceil(np.log2(_SHORTEST_PATH / self._tuned_step + 1)) if is_large else 2
+            sampler.depth = min(max(2, least, halved), DEEPEST)
 
     def _leave_negligible_modes(self, energies: np.ndarray) -> bool:
         """Move each chain that has settled in a mode of negligible mass to the best chain.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro import handlers
 
 from scanflow._accelerate import accelerated
 from scanflow._accelerate.layout import Layout
@@ -20,6 +21,7 @@ from scanflow._compat.jax_internals import QUICK_TO_COMPILE
 from scanflow._ir.staged import Staged
 from scanflow._ir.trees import extend_to
 from scanflow._trace import density
+from scanflow._trace.centre import trace_at_centre, unconstrained
 from scanflow._trace.model_info import Model, ModelInfo, SiteInfo
 from scanflow._types import Array
 
@@ -68,6 +70,7 @@ class Energy:
             for term, name in enumerate(names)
             for part in _parts(term, info.sites[name], plan.live[name], self.slices[name].start)
         ]
+        self._written, self._live = model, plan.live
         self.total, self.evaluations = np.ones(len(names) + 1), 0
         self._model = density.with_discrete_held(partial(accelerated.run, model, plan), False)
         is_summed = any(site.choices is not None for site in info.latents.values())
@@ -76,6 +79,20 @@ class Energy:
         point = np.zeros(self.size, self.dtype)
         staged = Staged(self._derivatives, point, point, self.total.astype(self.dtype))
         self._program = staged.compiled(QUICK_TO_COMPILE)
+
+    def centre(self) -> np.ndarray:
+        """The point with each latent at a typical value of its prior."""
+
+        def values() -> dict[str, Array]:
+            trace = trace_at_centre(handlers.seed(self._written, 0), {}, {})
+            return {
+                n: unconstrained(trace[n]) for n in [*self.names, *self.parameters] if n in trace
+            }
+
+        found = Staged(values).compiled(QUICK_TO_COMPILE)()
+        for name, packed in zip(self.names, self._packed, strict=True):
+            found[packed] = found[name][self._live[name]].reshape(self.layout.shapes[packed])
+        return self.layout.join(found, 0)
 
     def _derivatives(self, point: Array, tangent: Array, weights: Array) -> Array:
         def energy(point: Array) -> Array:

@@ -15,7 +15,10 @@ _SOLVING_STEPS, _SOLVED = 30, 1e-3
 _LANCZOS_STEPS, _MOST_CORRECTED = 30, 12
 _WORTH_CORRECTING = 2.0  # a ratio of variances
 _WEAK = 0.05  # a pull on one direction, in its standard deviations, that is not worth following
-_NOISE = 1e-6  # the square of a share of the precision that is too small to follow
+_LONGEST_STEP = 0.05  # of a parameter, for a finite difference
+_FAINT = (
+    0.1  # a term with a smaller share of a direction is taken to change as its whole block does
+)
 
 
 class Expansion:
@@ -26,7 +29,7 @@ class Expansion:
         exponents: For each part, as in `Stage`.
         gradient: That of minus the log of the parameters' approximate marginal density.
         hessian: Likewise.
-        stiffness: Each parameter's precision if all other coordinates are held.
+        stiffness: Each parameter's mean precision if all other coordinates are held.
     """
 
     def __init__(self, energy: Energy, factor: Factor, point: np.ndarray, signs: np.ndarray):
@@ -34,13 +37,18 @@ class Expansion:
         units = np.eye(energy.size, energy.followed)
         mixed = energy.products(point, energy.total, units)
         self.stiffness = np.abs(np.diag(mixed))
+        shortest = 1e-3 + 1e-4 * np.abs(point[: energy.followed])  # or rounding would hide it
+        self._steps = np.maximum((self.stiffness + _LONGEST_STEP**-2) ** -0.5, shortest)
         self.tangents = units - self._solve(mixed)
         self.gradient = energy.gradient(point, energy.total)[1] @ self.tangents
         self.hessian = self.tangents.T @ energy.products(point, energy.total, self.tangents)
-        self.exponents = [self._exponents(rank) for rank in range(len(energy.parts))]
-        for blocks, exponents in zip(factor.blocks, self.exponents, strict=True):
+        self.exponents = []
+        for rank, blocks in enumerate(factor.blocks):
+            measured, exponents = self._exponents(rank)
+            self.exponents.append(exponents)
             share, own, rest = blocks.own_share, exponents[:, 0], exponents[:, 1]
-            self.gradient += (share * own + (1 - share) * rest).sum((1, 2)) / 2
+            self.gradient += (measured * [share, 1 - share]).sum((1, 2, 3)) / 2
+            self.stiffness += (share * own**2 + (1 - share) * rest**2).sum((1, 2)) / 2
             gaps = own - rest
             self.hessian += np.tensordot(gaps * share * (1 - share), gaps, ((1, 2), (1, 2))) / 2
 
@@ -84,20 +92,29 @@ class Expansion:
         )
         return self._by_term(self.factor.blocks[rank], own, total)
 
-    def _exponents(self, rank: int) -> np.ndarray:
-        """Regress the curvature after a small move of each parameter on that before it."""
+    def _exponents(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """Regress the curvature after a small move of each parameter on that before it.
+
+        The first result is as measured. The second is shrunk, and is safer to extrapolate.
+        """
         probes, indices = np.zeros_like(self._signs), self.energy.parts[rank].indices
         probes[indices] = self._signs[indices]
         probes = self.factor.times(probes)
         before = self._products(rank, self.point, probes)
-        sizes = np.maximum(np.abs(self.point[: self.energy.followed]), 1)
-        steps = np.clip((self.stiffness + 1e-30) ** -0.5, 1e-3 * np.minimum(sizes, 10), 0.1 * sizes)
-        found = np.zeros((len(steps), *before.shape[:-1]))
-        for i, step in enumerate(steps):
+        squares = (before**2).mean(-1)
+        found = np.zeros((2, len(self._steps), *before.shape[:-1]))
+        for i, step in enumerate(self._steps):
             after = self._products(rank, self.point + step * self.tangents[:, i], probes)
-            change = ((after - before) * before).mean(-1) / ((before**2).mean(-1) + _NOISE)
-            found[i] = np.log1p(change.clip(-0.5, 1)) / step
-        return found
+            products = ((after - before) * before).mean(-1)
+            pooled = products.sum(-1, keepdims=True) / (squares.sum(-1, keepdims=True) + 1e-8)
+            changes = [(products + x * pooled) / (squares + x) for x in (1e-6, _FAINT**2)]
+            found[:, i] = np.log1p(np.clip(changes, -0.5, 1)) / step
+        return found[0], found[1]
+
+    def is_moved_by(self, name: str) -> bool:
+        """Whether the whitened sites' law depends on a parameter at all."""
+        energy, columns = self.energy, self.energy.layout.slices[name]
+        return any(self.tangents[rows, columns].any() for rows in energy.slices.values())
 
     def eigenbasis(self, is_known: Mapping[str, np.ndarray]) -> Eigenbasis:
         """`is_known` says, for each site, which parameters are sampled before it."""
@@ -156,12 +173,9 @@ class Expansion:
         )
         forces = -self._by_term(blocks, *slopes)[..., 0]
         changes = np.moveaxis(-self._products(rank, self.point, tangents), -1, 0)
-        arrays = (
-            blocks._replace(basis=basis).log_det,
-            [blocks.own_share, 1 - blocks.own_share],
-            exponents,
-            [forces, *(changes - exponents * forces)],
-        )
+        shares = np.stack([blocks.own_share, 1 - blocks.own_share])
+        terms = shares, exponents, np.concatenate([forces[None], changes - exponents * forces])
+        arrays = blocks._replace(basis=basis).log_det, *_for_shocks(*terms)
         # A prior's pull is never weak once its scale is small. The other is on the first directions.
         own, rest = blocks.couplings
         pulls = rest @ self.factor.times(self._signs)[blocks.sources]
@@ -174,3 +188,26 @@ class Expansion:
         places = np.where(blocks.places < 0, -1, blocks.places - energy.slices[name].start)
         log_det, shares, exponents, forces = (np.asarray(x, energy.dtype) for x in arrays)
         return Stage(name, places, basis, log_det, shares, exponents, forces, couplings)
+
+
+def _for_shocks(
+    shares: np.ndarray, exponents: np.ndarray, forces: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Split the second term in two, if the site is written as standard shocks.
+
+    The data then see s times the shocks. Their curvature h grows as s squared, and so does their
+    pull towards zero, which is h / q times the prior's. The rest of their pull grows only as s.
+    """
+    if np.abs(exponents[:, 0]).max(initial=0) > 1e-2 or not len(exponents):
+        return shares, exponents, forces
+    to_zero = forces[:, 0] * shares[1] / np.maximum(shares[0], 1e-8)
+    rest, half = forces[:, 1] - to_zero, exponents[:, 1] / 2
+    # A parameter is such a scale, and not that of the noise, if this leaves less to explain.
+    moved = rest[1:] + half * rest[0]
+    is_scale = ((moved**2).sum((1, 2)) < (rest[1:] ** 2).sum((1, 2)))[:, None, None]
+    rest[1:] = np.where(is_scale, moved, rest[1:])
+    return (
+        np.stack([*shares, 0 * shares[0]]),
+        np.stack([exponents[:, 0], 2 * half, np.where(is_scale, half, 2 * half)], 1),
+        np.stack([forces[:, 0], to_zero, rest], 1),
+    )

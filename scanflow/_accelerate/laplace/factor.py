@@ -15,7 +15,7 @@ from scanflow._accelerate.laplace.sparsity import Sparsity
 from scanflow._tuning import tuning
 
 _MOST_SOURCES = 1024  # earlier coordinates that one block reads
-_TIE_BREAK = 1e-3  # orders the directions that the data leave alone by the prior's own eigenvalues
+_TIE_BREAK = 0.02  # orders the directions that the data leave alone by the prior's own eigenvalues
 _WIDEST = 25.0  # the most that a variance may exceed the prior's, where curvature is negative
 
 
@@ -152,7 +152,8 @@ def _diagonalise(
     except np.linalg.LinAlgError:
         values, vectors = np.linalg.eigh(total)
         root = vectors / np.sqrt(np.maximum(np.abs(values), 1e-8))[:, None]
-    ordering = root.mT @ (own - _TIE_BREAK * eye * is_live[..., None]) @ root
+    widths = root.mT @ (root * is_live[..., None])
+    ordering = root.mT @ own @ root - _TIE_BREAK * widths / widths.trace(0, 1, 2)[:, None, None]
     last = 2 * np.abs(ordering).sum(1).max() + 1  # so that the padding comes last
     basis = root @ np.linalg.eigh(ordering + last * root.mT @ (root * ~is_live[..., None]))[1]
     share = (basis * (own @ basis)).sum(1)

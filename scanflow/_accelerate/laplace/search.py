@@ -16,6 +16,7 @@ from scanflow._accelerate.laplace.factor import Factor
 from scanflow._accelerate.laplace.sparsity import Sparsity
 
 _STARTS, _ROUNDS, _REJECTIONS, _DESCENT_STEPS, _PROBES = 5, 40, 4, 60, 3
+_REFACTORINGS = 4
 _FIRST_RADIUS = 1.5
 _SETTLED = 0.1  # a gain in log density that no longer matters
 
@@ -24,7 +25,7 @@ _SETTLED = 0.1  # a gain in log density that no longer matters
 def find_anchor(energy: Energy) -> Expansion | None:
     """The expansion at the anchor, or None if no start has a finite density."""
     random = np.random.default_rng(0)
-    starts = (0.1 * i * random.uniform(-2, 2, energy.size) for i in range(_STARTS))
+    starts = [energy.centre(), *(random.uniform(-i, i, energy.size) / 4 for i in range(_STARTS))]
     point = next((x for x in starts if np.isfinite(energy.gradient(x, energy.total)[0])), None)
     if point is None:
         return None
@@ -33,15 +34,16 @@ def find_anchor(energy: Energy) -> Expansion | None:
     sparsity = Sparsity(energy, generic, random)
     signs = random.choice([-1.0, 1.0], (energy.size, _PROBES))
 
-    def settled(point: np.ndarray, old: Factor) -> tuple[float, np.ndarray, Factor]:
+    def settled(point: np.ndarray, factor: Factor) -> tuple[float, np.ndarray, Factor]:
         """Minus the log of the approximation at these parameters, the mode, and its factor."""
-        value, point = _mode(energy, old, point)
-        factor = Factor(energy, sparsity, point, signs) if np.isfinite(value) else old
+        for _ in range(_REFACTORINGS):
+            value, point, is_found = _mode(energy, factor, point)
+            factor = Factor(energy, sparsity, point, signs) if np.isfinite(value) else factor
+            if is_found:
+                break
         return value - factor.log_det, point, factor
 
     merit, point, factor = settled(point, Factor(energy, sparsity, point, signs))
-    if not energy.followed:
-        merit, point, factor = settled(point, factor)
     best = Expansion(energy, factor, point, signs)
     radius, last, rejections = np.full(energy.followed, _FIRST_RADIUS), np.zeros(energy.followed), 0
     for _ in range(_ROUNDS * bool(energy.followed)):
@@ -78,10 +80,11 @@ def _newton_step(expansion: Expansion, radius: np.ndarray) -> tuple[np.ndarray, 
     return step, -expansion.gradient @ step - ((root @ step) ** 2).sum() / 2
 
 
-def _mode(energy: Energy, factor: Factor, start: np.ndarray) -> tuple[float, np.ndarray]:
+def _mode(energy: Energy, factor: Factor, start: np.ndarray) -> tuple[float, np.ndarray, bool]:
+    """The least energy found, its point, and whether another try would be pointless."""
     first, _ = energy.gradient(start, energy.total)
     if not np.isfinite(first):
-        return first, start
+        return first, start, True
     ceiling = 10 * (1 + abs(first))
 
     def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
@@ -94,4 +97,5 @@ def _mode(energy: Energy, factor: Factor, start: np.ndarray) -> tuple[float, np.
     found = optimize.minimize(
         objective, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options
     )
-    return first + found.fun, start + factor.times(found.x[:, None])[:, 0]
+    is_found = -found.fun < _SETTLED or found.jac @ found.jac < _SETTLED
+    return first + found.fun, start + factor.times(found.x[:, None])[:, 0], is_found

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,11 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to
 
 from scanflow._compat.numpyro_internals import Message
-from scanflow._fit.target import Target
-from scanflow._posterior.per_draw import AS_WRITTEN, Trace, seeded_if_needed
+from scanflow._goal import Goal
 from scanflow._sites.layers import unwrapped
 from scanflow._sites.record import full_shape
 from scanflow._trace.frame import FRAMES, stating
-from scanflow._trace.model_info import is_discrete
+from scanflow._trace.model_info import Model, is_discrete
 from scanflow._tuning import with_data_as_given
 from scanflow._types import Array
 
@@ -42,7 +40,7 @@ def _typical(fn: Distribution) -> tuple[Array, Array]:
     return value, spread
 
 
-def trace_at_centre(target: Target, given: Values, spreads: dict[str, Array]) -> Trace:
+def trace_at_centre(model: Model, given: Values, spreads: dict[str, Array]) -> dict[str, Message]:
     """Trace the model as written, with each latent that is not given at a typical value."""
 
     def typical(site: Message) -> Array | None:
@@ -56,8 +54,12 @@ def trace_at_centre(target: Target, given: Values, spreads: dict[str, Array]) ->
             spreads[name] = spread
         return jnp.broadcast_to(value, shape).astype(float)
 
-    model = handlers.substitute(partial(seeded_if_needed, target.model, 0), given)
+    model = handlers.substitute(model, given)
     # Precomputing what follows from these fixed values would compile each operation.
-    with with_data_as_given(), stating(AS_WRITTEN), handlers.trace() as trace:
+    with with_data_as_given(), stating(Goal(acceleration="none")), handlers.trace() as trace:
         handlers.substitute(model, substitute_fn=typical)()
     return trace
+
+
+def unconstrained(site: Message) -> Array:
+    return biject_to(site["fn"].support).inv(site["value"])
