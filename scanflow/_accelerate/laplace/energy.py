@@ -73,8 +73,8 @@ class Energy:
         self._written, self._live = model, plan.live
         self.total, self.evaluations = np.ones(len(names) + 1), 0
         self._model = density.with_discrete_held(partial(accelerated.run, model, plan), False)
-        is_summed = any(site.choices is not None for site in info.latents.values())
-        self._plate_rank = info.plate_rank if is_summed else None
+        self.is_summed = any(site.choices is not None for site in info.latents.values())
+        self._plate_rank = info.plate_rank if self.is_summed else None
         self.dtype = np.dtype(jnp.result_type(float))
         point = np.zeros(self.size, self.dtype)
         staged = Staged(self._derivatives, point, point, self.total.astype(self.dtype))

@@ -17,7 +17,7 @@ from scanflow._accelerate.laplace.sparsity import Sparsity
 
 _STARTS, _ROUNDS, _REJECTIONS, _DESCENT_STEPS, _PROBES = 5, 40, 4, 60, 3
 _REFACTORINGS = 4
-_FIRST_RADIUS = 1.5
+_FIRST_RADIUS, _STIFFENING = 1.5, 2.5
 _SETTLED = 0.1  # a gain in log density that no longer matters
 
 
@@ -33,6 +33,21 @@ def find_anchor(energy: Energy) -> Expansion | None:
     generic = next((x for x in nearby if np.isfinite(energy.gradient(x, energy.total)[0])), point)
     sparsity = Sparsity(energy, generic, random)
     signs = random.choice([-1.0, 1.0], (energy.size, _PROBES))
+
+    merit, best = _climb(energy, sparsity, signs, point)
+    if energy.is_summed and energy.followed:
+        # A loose series can take over what the regimes should explain, so start from a stiff one too.
+        own = np.hstack([x[:, 0].reshape(energy.followed, -1) for x in best.exponents])
+        point[: energy.followed] -= _STIFFENING * (own.min(1) < -1.5)
+        other_merit, other = _climb(energy, sparsity, signs, point)
+        return other if other_merit < merit else best
+    return best
+
+
+def _climb(
+    energy: Energy, sparsity: Sparsity, signs: np.ndarray, point: np.ndarray
+) -> tuple[float, Expansion]:
+    """The least value found of minus the log of the approximation, and the expansion there."""
 
     def settled(point: np.ndarray, factor: Factor) -> tuple[float, np.ndarray, Factor]:
         """Minus the log of the approximation at these parameters, the mode, and its factor."""
@@ -62,7 +77,7 @@ def find_anchor(energy: Energy) -> Expansion | None:
             merit, best, last = found, Expansion(energy, factor, point, signs), step
         else:
             radius, rejections = radius * np.abs(step / radius).max() / 3, rejections + 1
-    return best
+    return merit, best
 
 
 def positive_root(matrix: np.ndarray) -> np.ndarray:
