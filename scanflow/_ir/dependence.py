@@ -19,6 +19,10 @@ from scanflow._ir.trees import is_float
 Sources = frozenset[str]
 
 
+def keeps_precision(node: Node) -> bool:
+    return all(is_float(var) and var.dtype.itemsize >= 4 for var in node.outputs)
+
+
 class Dependence(Analysis[Sources]):
     """The fact of a value is the names of the sources that it reads."""
 
@@ -60,8 +64,7 @@ class Affinity(Dependence):
     def transfer(
         self, graph: Graph, node: Node, facts: list[Sources | None]
     ) -> list[Sources | None]:
-        keeps_precision = all(is_float(var) and var.dtype.itemsize >= 4 for var in node.outputs)
-        if not keeps_precision:
+        if not keeps_precision(node):
             nonlinear = facts
         elif node.has(Trait.LINEAR):
             nonlinear = facts[index_positions(node.name)]

@@ -7,6 +7,7 @@ The Gaussian chains need each normal site in one form, however it was written:
 
 Here `noise` is standard normal, and `loc` has the site's shape `(..., D)`, which may also be `()`
 in the first case. Exits, masks and gaps all become one boolean array of that shape, `is_scored`.
+A log-normal site has the form of its log.
 """
 
 from functools import partial
@@ -56,6 +57,10 @@ class NormalForm(NamedTuple):
             jnp.isfinite(self.loc) & jnp.isfinite(self.spread) & (self.spread >= 0)
         )
 
+    def normal_value(self, value: Traced) -> Traced:
+        """What is normal, for this value of the site. It is 0 where the site is not scored."""
+        return jnp.where(self.is_scored, value, 0)
+
     def as_joint(self) -> "NormalForm":
         """Return the same distribution with a matrix for its scale."""
         if self.is_joint:
@@ -69,17 +74,25 @@ class NormalForm(NamedTuple):
     def of_shape(self, shape: tuple[int, ...]) -> "NormalForm":
         scale = jnp.broadcast_to(self.scale, shape + shape[-1:] * self.is_joint)
         loc, is_scored = jnp.broadcast_to(self.loc, shape), jnp.broadcast_to(self.is_scored, shape)
-        return NormalForm(loc.astype(float), scale.astype(float), is_scored)
+        return type(self)(loc.astype(float), scale.astype(float), is_scored)
+
+
+class LogNormalForm(NormalForm):
+    """The parameters of the log of a log-normal site."""
+
+    def normal_value(self, value: Traced) -> Traced:
+        return jnp.log(jnp.where(self.is_scored, value, 1))
 
 
 def normal_form(fn: Distribution, may_be_masked: bool) -> NormalForm | None:
-    """Return the `NormalForm` of `fn`, or None unless it is normal in every branch.
+    """Return the `NormalForm` of `fn`, or None unless all branches are normal, or all log-normal.
 
     Without `may_be_masked`, a distribution with a mask also gives None.
     """
-    if type(fn) is dist.Normal:
+    if type(fn) in (dist.Normal, dist.LogNormal):
+        kind = NormalForm if type(fn) is dist.Normal else LogNormalForm
         loc, scale = (jnp.broadcast_to(x, fn.shape()) for x in (fn.loc, fn.scale))
-        return NormalForm(loc, scale, jnp.array(True)).of_shape(fn.shape())
+        return kind(loc, scale, jnp.array(True)).of_shape(fn.shape())
     if type(fn) is dist.MultivariateNormal:
         loc = jnp.broadcast_to(fn.loc, fn.shape())
         tril = jnp.broadcast_to(fn.scale_tril, loc.shape + loc.shape[-1:])
@@ -134,14 +147,14 @@ def _of_branches(fn: Branched, may_be_masked: bool) -> NormalForm | None:
     """Select at each entry the normal form of the branch taken."""
     options = [normal_form(option, may_be_masked) for option in fn.options]
     forms = [form.of_shape(fn.shape()) for form in options if form is not None]
-    if len(forms) < len(options):
+    if len(forms) < len(options) or len(set(map(type, forms))) > 1:
         return None
     if any(form.is_joint for form in forms):
         forms = [form.as_joint() for form in forms]
     result = forms[0]
     for form, option in zip(forms[1:], fn.options[1:], strict=True):
         taken = with_event_axes(option.live, fn.event_dim)
-        result = NormalForm(
+        result = type(form)(
             where(taken, form.loc, result.loc),
             where(with_event_axes(taken, form.is_joint), form.scale, result.scale),
             form.is_scored | result.is_scored,

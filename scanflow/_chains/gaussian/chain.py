@@ -1,7 +1,7 @@
 """A linear-Gaussian chain, which the Kalman filter integrates out.
 
 `prove_tractable` shows that the step is affine in the chain, and `_model` reads its `System` off
-the graph. Array shapes are as in `system`.
+the graph. Either may hold only in logs, as `logs` describes. Array shapes are as in `system`.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,8 @@ from scanflow._chains.accelerator import Accelerator
 from scanflow._chains.chain import Inputs, LongTable
 from scanflow._chains.gaussian import recentring
 from scanflow._chains.gaussian.evidence import log_evidence
-from scanflow._chains.gaussian.linear import NormalChain, scaled, without_dead
+from scanflow._chains.gaussian.linear import scaled, without_dead
+from scanflow._chains.gaussian.logs import ChainInLogs, FilterInLogs
 from scanflow._chains.gaussian.square_root import KalmanFilter
 from scanflow._chains.gaussian.system import (
     System,
@@ -26,7 +27,6 @@ from scanflow._chains.members import parted
 from scanflow._chains.obstacles import Obstacles
 from scanflow._chains.planned import Row
 from scanflow._chains.terms import ScoredSite
-from scanflow._ir.dependence import Affinity
 from scanflow._ir.graph import Var
 from scanflow._ir.trees import leaves_of
 from scanflow._log import Refusal
@@ -42,9 +42,10 @@ class _Model(NamedTuple):
     values: Array  # the chain's sites, as affine rows
     signals: Array  # the means of the observations, as affine rows
     constants: Array  # (p, T, N): the log density of each observation's noise at 0
+    last_signs: Array | int  # of the last state, where it is held in logs
 
 
-class GaussianChain(NormalChain, IntegratedChain):
+class GaussianChain(ChainInLogs, IntegratedChain):
     def prove(self, context: Context, obstacles: Obstacles) -> None:
         super().prove(context, obstacles)
         self.require_small(obstacles)
@@ -59,11 +60,7 @@ class GaussianChain(NormalChain, IntegratedChain):
         for x in normal:
             obstacles.forbid(x.form.scale, f"it enters the scale of '{x.site.spec.name}'")
             obstacles.forbid(x.form.is_scored, f"it decides whether '{x.site.spec.name}' counts")
-        proof, graph = Affinity(), self.loop.graph
-        facts = proof.settle(graph, obstacles.sources, obstacles.updates)
-        proof.run(graph, facts, leaves_of([x.form.loc for x in normal], Var))
-        for name, node in proof.culprits.items():
-            reason = f"it passes through `{node.name}`{node.place}, which is not affine in it"
+        for name, reason in self.nonlinear.items():
             obstacles.add([name], reason)
 
     def read_values(self) -> list[tuple[Var, bool]]:
@@ -78,8 +75,10 @@ class GaussianChain(NormalChain, IntegratedChain):
             raise Refusal(f"a later site reads the last state of '{self.names[0]}'")
 
     def compacted(self, context: Context, table: LongTable) -> "GaussianChain":
-        # Resetting the state at each member's first entry is affine too, so the proof still holds.
-        return GaussianChain(table.loop)
+        # Resetting the state at each member's first entry is affine too, in logs or not.
+        if (chain := GaussianChain(table.loop)).nonlinear:
+            raise Refusal(f"one member's step is not proved affine in '{min(chain.nonlinear)}'")
+        return chain
 
     def total_evidence(self, context: Context, inputs: Inputs) -> Array:
         def evidence() -> Array:
@@ -93,23 +92,27 @@ class GaussianChain(NormalChain, IntegratedChain):
         replicates = model.signals
         if query is not None and query.kind == "one_step" and self.dependents:
             replicates = shifted(replicates, self._noise(inputs, self.key(query, "noise")))
-        filter = KalmanFilter(model.system, model.values, replicates, model.constants)
+        parts = model.system, model.values, replicates, model.constants
+        has_logs = self.log_latents.any() or self.log_dependents.any()
+        filter = FilterInLogs(self, *parts) if has_logs else KalmanFilter(*parts)
         accelerator, name = context.require(Accelerator), self.names[0]
         if name in accelerator.last:  # later sites read the last state, so NUTS samples it
             z = accelerator.at_this_step(
                 context, accelerator.last[name], self.last_state_shape, name
             )
-            filter.last_state = filter.fix_last_state(z) + model.path[:, -1]
+            last = filter.fix_last_state(z) + model.path[:, -1]
+            filter.last_state = self.from_logs(last, model.last_signs)
         return filter
 
     def _model(self, inputs: Inputs) -> _Model:
+        inputs, last_signs = self.with_signs(inputs)
         origin, observed = self.origin, [x.form for x in self.dependents]
         wanted = self.forms, observed, [x.site.value for x in self.dependents]
 
         def at_step(row: Row) -> tuple[Array, ...]:
             step = self.linearise(row, origin, observed)
             latents, forms, values = self.evaluate(row, origin, wanted)
-            data = [jnp.where(x.is_scored, y, 0) for x, y in zip(forms, values, strict=True)]
+            data = [x.normal_value(y) for x, y in zip(forms, values, strict=True)]
             spreads = [without_dead(form).spread for form in forms]
             # A chain that nothing observes gets one residual of zeros, with unit noise.
             return (
@@ -125,12 +128,15 @@ class GaussianChain(NormalChain, IntegratedChain):
         start = self.start(inputs)
         path, transition, errors = recentring.deviations(transition, signals, data, spreads, start)
         residuals, constants = self._with_unit_noise(inputs, errors)
+        if self.log_dependents.any():  # the Jacobian of the data's logs
+            constants -= jnp.where(self.log_dependents[:, None, None], data, 0)
         return _Model(
             System(transition, residuals, start - path[:, 0]),
             path,
             recentring.on_path(values, path),
             recentring.on_path(signals, path),
             jnp.where(is_valid, constants, jnp.nan),
+            last_signs,
         )
 
     def _with_unit_noise(self, inputs: Inputs, errors: Array) -> tuple[Array, Array]:

@@ -152,12 +152,14 @@ def backward(system: System, last: Array | None = None) -> Backward:
 
 
 def posterior_path(
-    system: System, last: Array | None = None, key: Key | None = None
+    system: System, last: Array | None = None, noise: Array | None = None
 ) -> tuple[Array, Array]:
-    """The shocks `(m, T, N)` and states `(d, T + 1, N)` of a draw; without a key, their means."""
+    """The shocks `(m, T, N)` and states `(d, T + 1, N)` of a draw; without noise, their means.
+
+    `noise` is standard normal, with the shape `(m, 1, T, N)`.
+    """
     feedback, spread = map(batch_last, backward(system, last).gains())
-    if key is not None:
-        noise = jax.random.normal(key, spread[:, :1].shape)
+    if noise is not None:
         feedback = shifted(feedback, product(spread, noise)[:, 0])
     on_shocks, on_state = jnp.split(system.transition, [system.shocks], 1)
     path = states(product(on_shocks, feedback) + on_state, system.start)
@@ -177,6 +179,7 @@ class KalmanFilter(Filter):
     def __init__(self, system: System, values: Array, replicates: Array, constants: Array) -> None:
         self._system, self._values = system, values
         self._last: Array | None = None  # as in `backward`
+        self.noise_shape = (system.shocks, 1, *values.shape[2:])
         self.steps = batch_first(system.transition), batch_first(values)
         rows = batch_first(system.residuals), batch_first(replicates)
         self.observations = (*rows, jnp.moveaxis(constants, 0, -1))
@@ -213,7 +216,7 @@ class KalmanFilter(Filter):
         return Normal(jnp.pad(state.mean, (m, 0)), root)
 
     def update(self, belief: Normal, observation: tuple[Array, ...]) -> tuple[Normal, Array]:
-        residual, _, constant = observation
+        residual, _, constant, *_ = observation
         belief, log_density = _observe(belief, residual)
         return belief, log_density + constant
 
@@ -233,9 +236,13 @@ class KalmanFilter(Filter):
         return belief.mean + times(belief.root, jax.random.normal(key, belief.mean.shape))
 
     def simulate(self, w: Array, observation: tuple[Array, ...], key: Key) -> Array:
-        _, row, _ = observation
+        row = observation[1]
         return times(row[:-1], w) + row[-1]
 
     def sample(self, key: Key | None) -> Array:
-        shocks, path = posterior_path(self._system, self._last, key)
+        return self.values_at(None if key is None else jax.random.normal(key, self.noise_shape))
+
+    def values_at(self, noise: Array | None) -> Array:
+        """The sites' values, `(T, N, m)`, on the `posterior_path` of this noise."""
+        shocks, path = posterior_path(self._system, self._last, noise)
         return jnp.moveaxis(applied(self._values, jnp.concatenate([shocks, path[:, :-1]])), 0, -1)
