@@ -27,7 +27,7 @@ from scanflow._chains.terms import ScoredSite
 from scanflow._ir.graph import Var
 from scanflow._ir.log_affinity import LogAffinity, Reads
 from scanflow._sites.normal import LogNormalForm
-from scanflow._types import Array, Key
+from scanflow._types import Array, Key, Tensor
 
 T = TypeVar("T")
 _SIGNS = Var(None)  # the key, among a step's inputs, of the state's signs: (d, N)
@@ -46,7 +46,7 @@ def _sign(x: Array) -> Array:
     return lax.stop_gradient(jnp.where(jnp.isfinite(x), jnp.sign(x), x))
 
 
-def _exp_where(is_log: Array | np.ndarray, x: Array, sign: Array | int = 1) -> Array:
+def _exp_where(is_log: Tensor, x: Array, sign: Tensor | int = 1) -> Array:
     return jnp.where(is_log, sign * jnp.exp(jnp.where(is_log, x, 0)), x)
 
 
@@ -107,7 +107,7 @@ class ChainInLogs(NormalChain):
         size = jnp.where(self._log_state & jnp.isfinite(table) & (table != 0), jnp.abs(table), 1)
         return jnp.where(self._log_state, jnp.log(size), table)
 
-    def from_logs(self, state: Array, signs: Array | int) -> Array:
+    def from_logs(self, state: Array, signs: Tensor | int) -> Array:
         """The table of the leaves themselves, from the state as a point holds it."""
         return _exp_where(self._log_state, state, signs) if self._log_state.any() else state
 
@@ -128,7 +128,7 @@ class ChainInLogs(NormalChain):
             leaves = self.evaluate(inputs.fixed | row | {_SIGNS: signs}, self.origin, news)
             return _sign(table(leaves)), signs
 
-        first = _sign(table([inputs.fixed[leaf.old] for leaf in self.state]))
+        first = _sign(table([jnp.asarray(inputs.fixed[leaf.old]) for leaf in self.state]))
         last, signs = lax.scan(step, first, inputs.rows, self.loop.length)
         return inputs._replace(rows=inputs.rows | {_SIGNS: signs}), last
 
