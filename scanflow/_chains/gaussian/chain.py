@@ -54,7 +54,8 @@ class GaussianChain(ChainInLogs, IntegratedChain):
         for _, site, term in self.dependents:
             if term.normal is None:
                 name, family = site.spec.name, site.spec.family
-                reason = f"it enters the density of '{name}', which is {family}, not normal"
+                what = " in only some branches" if family in self.families else ", not normal"
+                reason = f"it enters the density of '{name}', which is {family}{what}"
                 obstacles.forbid(term.whole, reason)
         normal = [x for x in [*self.latents, *self.dependents] if x.term.normal is not None]
         for x in normal:
