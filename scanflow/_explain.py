@@ -1,6 +1,6 @@
 """A description of a model's loops and branches, and of how inference will run them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from html import escape
@@ -103,8 +103,15 @@ def explain(model: Callable, *args: Any, **kwargs: Any) -> Explanation:
         last = [_Section("The discrete latents cannot be summed out", 0, [str(error)], [])]
     if first.verdicts is not None:
         verdicts = [f"{name}: {verdict}" for name, verdict in first.verdicts.items()]
-        last.insert(0, _Section("sf.accelerate", 0, verdicts or ["no latent is in a loop"], []))
-    return Explanation([_section(x, trace) for x in _outermost_first(found)] + last)
+        last.insert(
+            0,
+            _Section(
+                "sf.accelerate", 0, verdicts or ["no latent is a series or a member's effect"], []
+            ),
+        )
+    return Explanation(
+        [_section(x, trace, first.verdicts or {}) for x in _outermost_first(found)] + last
+    )
 
 
 def _outermost_first(reports: list[Report]) -> list[Report]:
@@ -121,17 +128,17 @@ def _outermost_first(reports: list[Report]) -> list[Report]:
     return [report for _, _, part in waiting for report in part]
 
 
-def _section(report: Report, trace: dict[str, Message]) -> _Section:
+def _section(report: Report, trace: dict[str, Message], verdicts: Mapping[str, str]) -> _Section:
     steps = "" if report.length is None else f", length {report.length}"
     facts = [*report.log.lines(), *(f"promoted: {change}" for change in report.promotions)]
-    rows = [_row(trace[name]) for name in report.sites if name in trace]
+    rows = [_row(trace[name], verdicts) for name in report.sites if name in trace]
     return _Section(f"{report.title}{steps}", report.depth, facts, rows)
 
 
-def _row(site: Message) -> tuple[str, ...]:
+def _row(site: Message, verdicts: Mapping[str, str]) -> tuple[str, ...]:
     kind = site["type"]
-    if kind == "deterministic":
-        kind = {"whiten": "whitened", "pack": "packed"}.get(record_of(site).spec.method or "", kind)
+    if kind == "deterministic" and (spec := record_of(site).spec).method:
+        kind = "whitened" if verdicts.get(spec.label, "").startswith("whiten") else "packed"
     elif kind == "sample":
         kind = "observed" if site["is_observed"] else "latent"
     shapes = ", ".join(str(np.shape(leaf)) for leaf in jax.tree.leaves(site["value"]))

@@ -20,6 +20,7 @@ from numpyro import handlers
 
 from scanflow._accelerate.accelerated import SUFFIXES, Accelerated
 from scanflow._chains.accelerator import Acceleration, Anchor
+from scanflow._chains.eigenbasis import NO_BASIS, Eigenbasis, Stage
 from scanflow._posterior.per_draw import MARGINALISED
 from scanflow._posterior.posterior import Contents, Posterior
 from scanflow._posterior.subsampling import on_whole_data
@@ -42,7 +43,9 @@ def restore(format: int, kind: str, data: dict[str, Any], subclass: type | None 
         )
     if kind == "Accelerated":
         anchors = {name: Anchor(*path) for name, path in data["plan"]["anchors"].items()}
-        plan = Acceleration(**data["plan"] | {"anchors": anchors})
+        parameters, paths, stages, corrections = data["plan"].get("eigenbasis", NO_BASIS)
+        basis = Eigenbasis(parameters, paths, [Stage(*stage) for stage in stages], corrections)
+        plan = Acceleration(**data["plan"] | {"anchors": anchors, "eigenbasis": basis})
         return Accelerated(data["model"], plan, data["verdicts"], data["data"])
     if kind == "Posterior":
         posterior: Any = object.__new__(subclass or Posterior)
@@ -56,6 +59,8 @@ def _reduce(stored: Any) -> tuple:
     if isinstance(stored, Accelerated):
         plan = {field.name: getattr(stored.plan, field.name) for field in fields(Acceleration)}
         plan["anchors"] = {name: tuple(path) for name, path in stored.plan.anchors.items()}
+        basis = stored.plan.eigenbasis
+        plan["eigenbasis"] = tuple(basis._replace(stages=list(map(tuple, basis.stages))))
         data = {name: getattr(stored, name) for name in ("model", "verdicts", "data")}
         added = _without(vars(stored), *data, "plan", "proved_on", "live_on", "_live")
         return restore, (FORMAT, "Accelerated", data | {"plan": plan}), added

@@ -9,7 +9,7 @@ state is sampled through the site `x_last`.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
@@ -36,8 +36,9 @@ from scanflow._chains.accelerator import (
     coordinates_shape,
 )
 from scanflow._chains.chain import quoted
+from scanflow._chains.eigenbasis import NO_BASIS
 from scanflow._chains.planned import absent_source
-from scanflow._chains.weights import Weighted
+from scanflow._chains.weights import WEIGHT, Weighted
 from scanflow._compat import jax_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import Goal, Run, innermost
@@ -230,7 +231,18 @@ class Accelerated:
     def _marginal_plan(self) -> Acceleration:
         """The plan without its whitened and packed sites."""
         rest = {name: x for name, x in self.plan.methods.items() if x not in SUFFIXES}
-        return replace(self.plan, methods=rest, eigenbasis=Acceleration.eigenbasis)
+        return replace(self.plan, methods=rest, eigenbasis=NO_BASIS)
+
+    def given(self, drawn: Container[str]) -> "Accelerated":
+        """The model that integrates out only the sites that have no draws."""
+        plan = self._marginal_plan()
+        plan = replace(
+            plan,
+            methods={name: x for name, x in plan.methods.items() if name not in drawn},
+            weighted=frozenset(name for name in plan.weighted if name + WEIGHT in drawn),
+            last_shapes={name: x for name, x in plan.last_shapes.items() if name not in drawn},
+        )
+        return Accelerated(self.model, plan, self.verdicts, self.data)
 
     def _prove(self, model: Model, arguments: Arguments) -> None:
         """Check the plan again if the arguments have changed since it was last checked.

@@ -34,6 +34,7 @@ from scanflow._chains.accelerator import Acceleration, Anchor, Size
 from scanflow._chains.chain import quoted
 from scanflow._chains.integrated import DEPENDS_ON_SUM
 from scanflow._chains.planned import PlannedChain, absent_source
+from scanflow._chains.weights import WEIGHT
 from scanflow._compat import jax_internals
 from scanflow._goal import Method
 from scanflow._ir.trees import leaves_of
@@ -150,9 +151,7 @@ class _Planner:
 
     @cached_property
     def _live(self) -> dict[str, np.ndarray]:
-        return self._info.live_entries(
-            name for name in self._info.latents if self.plan.methods.get(name) != "marginalize"
-        )
+        return self._marginal_info.live_entries(self._marginal_info.latents)
 
     @cached_property
     def _summed(self) -> frozenset[str]:
@@ -216,7 +215,8 @@ class _Planner:
 
     def _with(self, names: Iterable[str], method: Method) -> Acceleration:
         """Return the current plan, with `method` added for these sites."""
-        methods, sites = {**self.plan.methods, **dict.fromkeys(names, method)}, self._info.sites
+        methods = {**self.plan.methods, **dict.fromkeys(names, method)}
+        sites = self._marginal_info.sites
         moved = [name for name, own in methods.items() if own != "marginalize"]
         return replace(
             self.plan,
@@ -379,7 +379,9 @@ class _Planner:
         self.plan = replace(self._with(late, "pack"), eigenbasis=expansion.eigenbasis(is_known))
 
     def pack(self) -> None:
-        self.plan = self._with(self._candidates("pack"), "pack")
+        weights = (name + WEIGHT for name in sorted(self.plan.weighted))
+        ragged = [x for x in weights if x in self._live and 0 < self._live[x].mean() < 1]
+        self.plan = self._with(self._candidates("pack") + ragged, "pack")
 
     def verdicts(self) -> dict[str, str]:
         """For each eligible site, its method, its state's size, and why it got no earlier one."""

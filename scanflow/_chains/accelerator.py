@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, biject_to
 
-from scanflow._chains.eigenbasis import Eigenbasis, Transport
+from scanflow._chains.eigenbasis import NO_BASIS, Eigenbasis, Transport
 from scanflow._compat.numpyro_internals import STACK, Message, apply_stack, using_stack
 from scanflow._goal import Method
 from scanflow._ir.trees import extend_to
@@ -66,7 +66,7 @@ class Acceleration:
     unconstrained_shapes: Mapping[str, Shape] = field(default_factory=dict)
     live: Mapping[str, np.ndarray] = field(default_factory=dict)
     anchors: Mapping[str, Anchor] = field(default_factory=dict)
-    eigenbasis: Eigenbasis = Eigenbasis({}, {}, [], {})  # noqa: RUF009  (never changed in place)
+    eigenbasis: Eigenbasis = NO_BASIS
     non_centred: frozenset[str] = frozenset()  # the whitened sites whose coordinates are shocks
     weighted: frozenset[str] = frozenset()  # the Student t sites that are normal given weights
     last_shapes: Mapping[str, Shape] = field(default_factory=dict)  # of last states that are read
@@ -161,7 +161,7 @@ class Accelerator(StepHandler):
             return
         notes, method = notes_of(msg), self.plan.methods.get(msg["name"])
         notes.unmasked_fn = msg["fn"] if self._whitens else None
-        if method is None or msg["value"] is not None:
+        if method is None or msg["value"] is not None or (method == "marginalize" and not loops):
             return
         notes.label, shape = msg["name"], planned_shape(msg)
         whole = (*(loop.context.length for loop in loops), *shape)

@@ -64,6 +64,9 @@ class Eigenbasis(NamedTuple):
     corrections: Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 
+NO_BASIS = Eigenbasis({}, {}, [], {})
+
+
 class Transport:
     """The map in one run of a model, which reveals the parameters as it goes."""
 

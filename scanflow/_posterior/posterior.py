@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.infer import MCMC
 
-from scanflow._accelerate.accelerated import Coordinates
+from scanflow._accelerate.accelerated import Accelerated, Coordinates
 from scanflow._accelerate.arguments import Arguments, Data, data_in, first_difference
 from scanflow._compat import numpyro_internals
 from scanflow._compat.tracebacks import warn
@@ -92,6 +92,12 @@ class Posterior:
             model, draws = stored_fit.model_and_draws(draws, model, (args, kwargs))
         whole = partial(on_whole_data, model, *args, **kwargs)
         self._info = ModelInfo(whole, per_draw.MARGINALISED)
+        sampled = (name for name, site in self._info.latents.items() if site.choices is None)
+        if isinstance(model, Accelerated) and not set(sampled) <= set(draws):
+            # Draws of the model as written hold a series itself, and not its weights or last state.
+            model = model.given(draws)
+            whole = partial(on_whole_data, model, *args, **kwargs)
+            self._info = ModelInfo(whole, per_draw.MARGINALISED)
         draws, count = checked_draws(self._info, draws)
         check_params(whole, self._info, draws, may_be_svi=mcmc is None and not statistics)
         self._contents = Contents(
