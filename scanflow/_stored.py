@@ -60,7 +60,7 @@ def _reduce(stored: Any) -> tuple:
         plan = {field.name: getattr(stored.plan, field.name) for field in fields(Acceleration)}
         plan["anchors"] = {name: tuple(path) for name, path in stored.plan.anchors.items()}
         basis = stored.plan.eigenbasis
-        plan["eigenbasis"] = tuple(basis._replace(stages=list(map(tuple, basis.stages))))
+        plan["eigenbasis"] = tuple(basis._replace(stages=[tuple(x) for x in basis.stages]))  # type: ignore[misc]
         data = {name: getattr(stored, name) for name in ("model", "verdicts", "data")}
         added = _without(vars(stored), *data, "plan", "proved_on", "live_on", "_live")
         return restore, (FORMAT, "Accelerated", data | {"plan": plan}), added

@@ -29,6 +29,8 @@ class Expansion:
         exponents: For each part, as in `Stage`.
         gradient: That of minus the log of the parameters' approximate marginal density.
         hessian: Likewise.
+        are_scales: Which parameters are the log scales of a whitened site's prior.
+        has_fixed_scales: Whether such a prior has entries that its parameter does not scale.
         stiffness: Each parameter's mean precision if all other coordinates are held.
     """
 
@@ -43,12 +45,17 @@ class Expansion:
         self.gradient = energy.gradient(point, energy.total)[1] @ self.tangents
         self.hessian = self.tangents.T @ energy.products(point, energy.total, self.tangents)
         self.exponents = []
+        self.are_scales, self.has_fixed_scales = np.zeros(energy.followed, bool), False
         for rank, blocks in enumerate(factor.blocks):
             measured, exponents = self._exponents(rank)
             self.exponents.append(exponents)
             share, own, rest = blocks.own_share, exponents[:, 0], exponents[:, 1]
             self.gradient += (measured * [share, 1 - share]).sum((1, 2, 3)) / 2
             self.stiffness += (share * own**2 + (1 - share) * rest**2).sum((1, 2)) / 2
+            are_own = np.median(own[:, blocks.places >= 0], 1) < -1.5  # it is -2 for a log scale
+            self.are_scales |= are_own
+            misfits = np.abs(measured[are_own, 0] + 2) * share
+            self.has_fixed_scales |= bool((misfits > 0.05).any())
             gaps = own - rest
             self.hessian += np.tensordot(gaps * share * (1 - share), gaps, ((1, 2), (1, 2))) / 2
 

@@ -42,15 +42,24 @@ class Factor:
     """
 
     def __init__(
-        self, energy: Energy, sparsity: Sparsity, point: np.ndarray, signs: np.ndarray
+        self,
+        energy: Energy,
+        sparsity: Sparsity,
+        point: np.ndarray,
+        signs: np.ndarray,
+        stiffer: np.ndarray | None = None,
     ) -> None:
+        """With `stiffer`, the bases diagonalise the priors as they are at that point instead."""
         terms = sparsity.hessians(point)
+        guides = terms if stiffer is None else sparsity.hessians(stiffer)
         total = sum(terms[1:], start=terms[0])
         self.diagonal, self.blocks = np.abs(total.diagonal()), list[Blocks]()
         entries = tuning().most_basis_entries // sum(len(x.indices) for x in energy.parts)
         for part in reversed(energy.parts):
             window = max(entries, tuning().shortest_window) if sparsity.is_serial(part) else 1
-            blocks, update = _eliminate(_places(part, window), terms[part.term], total)
+            blocks, update = _eliminate(
+                _places(part, window), terms[part.term], guides[part.term], total
+            )
             self.blocks.insert(0, blocks)
             kept = sparsity.ranks[update.row] >= sparsity.ranks[update.col]
             update.data *= kept  # as in `terms`, a row has no entries for later parts
@@ -98,7 +107,7 @@ def _places(part: Part, window: int) -> np.ndarray:
 
 
 def _eliminate(
-    places: np.ndarray, own: sparse.csr_array, total: sparse.csr_array
+    places: np.ndarray, own: sparse.csr_array, guide: sparse.csr_array, total: sparse.csr_array
 ) -> tuple[Blocks, sparse.coo_array]:
     """Return a part's blocks, and what integrating it out takes from the earlier parts' Hessian."""
     size, (count, _), is_live = total.shape[0], places.shape, places >= 0
@@ -116,7 +125,8 @@ def _eliminate(
         found[block_of[at], position_of[at], columns] = matrix.data[kept]
         return found
 
-    basis, own_share = _diagonalise(dense(own_rows, places), dense(total_rows, places), is_live)
+    squares = (dense(x, places) for x in (own_rows, guide[rows].tocoo(), total_rows))
+    basis, own_share = _diagonalise(is_live, *squares)
     sources = _sources(total_rows, block_of, rows, count)
     of_own, of_total = (-basis.mT @ dense(x, sources) for x in (own_rows, total_rows))
     first, second = np.broadcast_arrays(sources[:, :, None], sources[:, None, :])
@@ -139,13 +149,12 @@ def _sources(
     return _padded(keys // size, keys % size, count)
 
 
-def _diagonalise(
-    own: np.ndarray, total: np.ndarray, is_live: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return bases in which `total` is the identity and `own` is diagonal, and that diagonal."""
+def _diagonalise(is_live: np.ndarray, *squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return bases in which `total` is the identity and `guide` is diagonal, and `own`'s diagonal."""
+    own, guide, total = squares
     eye, diagonal = np.eye(is_live.shape[1]), np.abs(np.diagonal(total, 0, 1, 2))
     scales = np.where(diagonal > 0, diagonal, 1)[..., None] ** -0.5
-    own, total = ((x + x.mT) / 2 * scales * scales.mT for x in (own, total))
+    own, guide, total = ((x + x.mT) / 2 * scales * scales.mT for x in (own, guide, total))
     total += eye * (diagonal == 0)[..., None]
     try:
         root = np.linalg.inv(np.linalg.cholesky(total)).mT
@@ -153,7 +162,9 @@ def _diagonalise(
         values, vectors = np.linalg.eigh(total)
         root = vectors / np.sqrt(np.maximum(np.abs(values), 1e-8))[:, None]
     widths = root.mT @ (root * is_live[..., None])
-    ordering = root.mT @ own @ root - _TIE_BREAK * widths / widths.trace(0, 1, 2)[:, None, None]
+    guide = root.mT @ guide @ root
+    guide /= np.maximum(np.abs(guide).max((1, 2), keepdims=True), 1)
+    ordering = guide - _TIE_BREAK * widths / widths.trace(0, 1, 2)[:, None, None]
     last = 2 * np.abs(ordering).sum(1).max() + 1  # so that the padding comes last
     basis = root @ np.linalg.eigh(ordering + last * root.mT @ (root * ~is_live[..., None]))[1]
     share = (basis * (own @ basis)).sum(1)

@@ -35,12 +35,16 @@ def find_anchor(energy: Energy) -> Expansion | None:
     signs = random.choice([-1.0, 1.0], (energy.size, _PROBES))
 
     merit, best = _climb(energy, sparsity, signs, point)
-    if energy.is_summed and energy.followed:
+    stiffening = np.zeros(energy.size)
+    stiffening[: energy.followed] = -_STIFFENING * best.are_scales
+    if energy.is_summed and stiffening.any():
         # A loose series can take over what the regimes should explain, so start from a stiff one too.
-        own = np.hstack([x[:, 0].reshape(energy.followed, -1) for x in best.exponents])
-        point[: energy.followed] -= _STIFFENING * (own.min(1) < -1.5)
-        other_merit, other = _climb(energy, sparsity, signs, point)
-        return other if other_merit < merit else best
+        other_merit, other = _climb(energy, sparsity, signs, point + stiffening)
+        best = other if other_merit < merit else best
+    if best.has_fixed_scales:
+        # Where a first step has a scale of its own, the bases should tell it from the other steps.
+        factor = Factor(energy, sparsity, best.point, signs, best.point + stiffening)
+        best = Expansion(energy, factor, best.point, signs)
     return best
 
 

@@ -61,8 +61,8 @@ from scanflow._types import Array
 
 # Keeps the shock that would reach the anchor finite where a scale vanishes.
 _RIDGE = 1e-12
-# Each gradient differentiates the step twice in every coordinate, so beyond this an eigenbasis wins.
-_LARGEST_STATE = 2
+# An eigenbasis is cheaper for this many members or more, unless it would have to cut their series.
+_MANY_MEMBERS, _LONG_SERIES = 8, 256
 
 
 class Progress(NamedTuple):
@@ -101,8 +101,10 @@ class Whitening(NormalChain):
                 reason = f"'{site.spec.name}' also reads a latent that is summed or integrated out"
                 obstacles.forbid(term.whole, reason)
         if not obstacles.reasons and context.require(Accelerator).plan.damping is not None:
-            if max(self.state_size, self.latent_size) > _LARGEST_STATE:
-                obstacles.add(self.names, "its state is too large for a recursion")
+            # Each gradient differentiates the step twice in every coordinate of the state.
+            is_wide = self.members.number >= _MANY_MEMBERS and self.loop.length <= _LONG_SERIES
+            if is_wide or max(self.state_size, self.latent_size) > 1:
+                obstacles.add(self.names, "an eigenbasis is cheaper")
 
     def read_values(self) -> list[tuple[Var, bool]]:
         return [(x.site.results.get(UNMASKED) or x.site.log_prob, False) for x in self.dependents]
