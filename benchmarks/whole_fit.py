@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,20 +17,21 @@ import numpy as np
 from numpyro.infer import MCMC, NUTS, init_to_uniform
 
 import scanflow as sf
+from benchmarks import agreement
 from benchmarks.measures import show_seconds
 from benchmarks.rows import Measure
 from scanflow._posterior.convergence import bulk_ess
 
 ENOUGH, CHAINS, SEEDS = 400, 4, 3
 WARMUP, DRAWS = 500, 250  # of each chain of stock NUTS
-OURS = "ours"
+OURS, ACCELERATED = "ours", "accelerated"  # by `sf.fit`, and by stock NUTS
 
 
 class Job(NamedTuple):
-    """`path` names the series that stock NUTS samples, or that scanflow must draw after its fit."""
+    """`path` starts the names of the series that stock NUTS samples, or is one to draw after `fit`."""
 
     model: Callable
-    data: tuple[Any, Any]
+    data: tuple[Any, ...]
     path: str | None = None
     init_strategy: Callable = init_to_uniform
 
@@ -42,7 +43,7 @@ def _with_fit(job, seed):
         if job.path:
             posterior.sample(jax.random.key(seed))[job.path]
         assert posterior.diagnostics.converged
-        yield time.process_time() - start
+        yield time.process_time() - start, posterior._by_chain
 
 
 def _with_mcmc(job, seed):
@@ -62,10 +63,14 @@ def _with_mcmc(job, seed):
         mcmc.run(jax.random.key(seed), data)
         draws = jax.device_get(mcmc.get_samples(group_by_chain=True))
         seconds = time.process_time() - start
-        least = min(bulk_ess(x).min() for name, x in draws.items() if name != job.path)
-        runs.append((seconds, least, data, mcmc.last_state))
-    for seconds, least, data, last in runs:
-        yield seconds + (_seconds_to_top_up(mcmc, least, data, last) if least < ENOUGH else 0)
+        draws = {n: x for n, x in draws.items() if not (job.path and n.startswith(job.path))}
+        runs.append((seconds, draws, data, mcmc.last_state))
+    for seconds, draws, data, last in runs:
+        least = min(bulk_ess(x).min() for x in draws.values())
+        yield (
+            seconds + (_seconds_to_top_up(mcmc, least, data, last) if least < ENOUGH else 0),
+            draws,
+        )
 
 
 def _seconds_to_top_up(mcmc, least, data, last):
@@ -85,29 +90,42 @@ def _measured(module, case, form, seed):
     if form != OURS:  # `MCMC` compiles again for each chain unless they run in parallel
         jax.config.update("jax_num_cpu_devices", CHAINS)
     job = importlib.import_module(module).job(case, form)
-    cold, second = (_with_fit if form == OURS else _with_mcmc)(job, seed)
-    return {"cold": cold, "second": second}
+    start = time.process_time()
+    if form == ACCELERATED:
+        job = job._replace(model=sf.accelerate(job.model, job.data[0]))
+    preparing = time.process_time() - start
+    (cold, draws), *later = (_with_fit if form == OURS else _with_mcmc)(job, seed)
+    estimates = {
+        name: [
+            x.mean((0, 1)).ravel().tolist(),
+            np.ravel(x.std((0, 1)) / bulk_ess(x) ** 0.5).tolist(),
+        ]
+        for name, x in draws.items()
+    }
+    return {"cold": preparing + cold, "second": later and later[0][0], "estimates": estimates}
 
 
 @cache
-def _medians(contenders):
-    """Each contender is a module with a function `job`, and that function's arguments."""
-
-    def run(*arguments):
-        command = [sys.executable, "-m", __name__, json.dumps(arguments)]
-        return json.loads(subprocess.check_output(command))
-
-    runs = [[run(*contender, seed) for contender in contenders] for seed in range(SEEDS)]
-    return [
-        {field: np.median([x[field] for x in own]) for field in own[0]}
-        for own in zip(*runs, strict=True)
-    ]
+def _run(*arguments):
+    """A contender is a module with a function `job` and that function's arguments. Add a seed."""
+    command = [sys.executable, "-m", __name__, json.dumps(arguments)]
+    return json.loads(subprocess.check_output(command))
 
 
-COLD, SECOND = (
-    Measure(lambda all_, field=field: [x[field] for x in _medians(tuple(all_))], show_seconds)
-    for field in ("cold", "second")
-)
+def _medians(field, contenders):
+    return np.median([[_run(*x, seed)[field] for x in contenders] for seed in range(SEEDS)], 0)
+
+
+def _once(contenders):
+    """With one seed, for peers that take minutes. The posteriors must agree."""
+    runs = [_run(*contender, 0) for contender in contenders]
+    names = sorted(set.intersection(*(set(run["estimates"]) for run in runs)))
+    agreement.same_means([np.hstack([run["estimates"][name] for name in names]) for run in runs])
+    return [run["cold"] for run in runs]
+
+
+COLD, SECOND = (Measure(partial(_medians, x), show_seconds) for x in ("cold", "second"))
+ONCE = Measure(_once, show_seconds)
 
 if __name__ == "__main__":
     print(json.dumps(_measured(*json.loads(sys.argv[1]))))

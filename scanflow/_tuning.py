@@ -69,8 +69,10 @@ class Tuning:
     # A normal chain is filtered as deviations from a path near its data if rounding its level
     # could move a residual by more than this share of the noise.
     largest_rounding: float = 2**-13
-    # A series with a larger state than this is whitened, although it could be integrated out.
-    largest_filtered_state: int = 32
+    # A series that could be integrated out is whitened instead if its state and one step's shocks
+    # have this many coordinates, and their square times the steps and members exceeds the second.
+    large_state: int = 24
+    most_filtering_work: int = 50_000
     # An eigenbasis cuts long series into windows, so that its blocks have about this many entries in
     # all, but no window is made shorter than that.
     most_basis_entries: int = 2**19

@@ -4,6 +4,7 @@ import importlib
 
 SUITES = (
     "whole_fits",
+    "jobs",
     "first_draws",
     "series",
     "ragged",

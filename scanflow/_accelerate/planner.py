@@ -286,7 +286,10 @@ class _Planner:
         """Why sampling this chain should be sooner than integrating it out, if it should."""
         size, sites = self._sizes[names[0]], self._info.sites
         can_whiten = all(sites[x].is_location_scale and self._requests[x] is None for x in names)
-        if can_whiten and size.state > tuning().largest_filtered_state:
+        steps = math.prod(sites[names[0]].batch_shape[: len(sites[names[0]].axes)])
+        columns = size.state + size.shocks
+        is_costly = steps * size.members * columns**2 > tuning().most_filtering_work
+        if can_whiten and is_costly and columns >= tuning().large_state:
             return "a Kalman filter of so large a state would take longer than sampling it"
         return ""
 

@@ -111,9 +111,18 @@ class Expansion:
         squares = (before**2).mean(-1)
         found = np.zeros((2, len(self._steps), *before.shape[:-1]))
         for i, step in enumerate(self._steps):
-            after = self._products(rank, self.point + step * self.tangents[:, i], probes)
-            products = ((after - before) * before).mean(-1)
+            moved = self.point + step * self.tangents[:, i]
+            change = self._products(rank, moved, probes) - before
+            products = (change * before).mean(-1)
             pooled = products.sum(-1, keepdims=True) / (squares.sum(-1, keepdims=True) + 1e-8)
+            # Where the prior changes its shape and not just its scale, a few probes are too noisy.
+            misfit = np.linalg.norm(change[0] - pooled[0, ..., None] * before[0])
+            if misfit > 0.1 * np.linalg.norm(change[0]) + 1e-4 * np.linalg.norm(before[0]):
+                old, new = (self.factor.own_curvature(rank, x) for x in (self.point, moved))
+                products[0] = squares[0] * (new - old) / (np.abs(old) + 1e-8)
+                pooled[0] = products[0].sum(-1, keepdims=True) / (
+                    squares[0].sum(-1, keepdims=True) + 1e-8
+                )
             changes = [(products + x * pooled) / (squares + x) for x in (1e-6, _FAINT**2)]
             found[:, i] = np.log1p(np.clip(changes, -0.5, 1)) / step
         return found[0], found[1]

@@ -50,16 +50,16 @@ class Factor:
         stiffer: np.ndarray | None = None,
     ) -> None:
         """With `stiffer`, the bases diagonalise the priors as they are at that point instead."""
-        terms = sparsity.hessians(point)
-        guides = terms if stiffer is None else sparsity.hessians(stiffer)
+        self._energy, self._sparsity = energy, sparsity
+        terms = [sparsity.hessian(point, term) for term in range(len(energy.total))]
         total = sum(terms[1:], start=terms[0])
         self.diagonal, self.blocks = np.abs(total.diagonal()), list[Blocks]()
         entries = tuning().most_basis_entries // sum(len(x.indices) for x in energy.parts)
         for part in reversed(energy.parts):
             window = max(entries, tuning().shortest_window) if sparsity.is_serial(part) else 1
-            blocks, update = _eliminate(
-                _places(part, window), terms[part.term], guides[part.term], total
-            )
+            own = terms[part.term]
+            guide = own if stiffer is None else sparsity.hessian(stiffer, part.term)
+            blocks, update = _eliminate(_places(part, window), own, guide, total)
             self.blocks.insert(0, blocks)
             kept = sparsity.ranks[update.row] >= sparsity.ranks[update.col]
             update.data *= kept  # as in `terms`, a row has no entries for later parts
@@ -72,6 +72,12 @@ class Factor:
         if is_other.any():
             products = energy.products(point, energy.total, signs * is_other[:, None])[is_other]
             self._scales[is_other] = (1e-2 + np.abs(products).mean(1, keepdims=True)) ** -0.5
+
+    def own_curvature(self, rank: int, point: np.ndarray) -> np.ndarray:
+        """The curvature of a part's own prior at `point`, in each direction of its bases."""
+        places, basis, *_ = self.blocks[rank]
+        prior = self._sparsity.hessian(point, self._energy.parts[rank].term)
+        return (basis * (_dense(prior, places, places) @ basis)).sum(1)
 
     def times(self, columns: np.ndarray) -> np.ndarray:
         # Padding is at the index -1, so each array gets one more row.
@@ -106,29 +112,26 @@ def _places(part: Part, window: int) -> np.ndarray:
     return _padded(blocks[order], part.indices[order], len(labels))
 
 
+def _dense(matrix: sparse.csr_array, places: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Each block's rows, at the columns that `table` lists for it in rising order."""
+    size, found = matrix.shape[1], np.zeros((*places.shape, table.shape[1]))
+    rows, (block_of, position_of) = matrix[places[places >= 0]].tocoo(), np.nonzero(places >= 0)
+    blocks, positions = np.nonzero(table >= 0)
+    keys, wanted = blocks * size + table[blocks, positions], block_of[rows.row] * size + rows.col
+    kept = np.isin(wanted, keys)
+    at, columns = rows.row[kept], positions[np.searchsorted(keys, wanted[kept])]
+    found[block_of[at], position_of[at], columns] = rows.data[kept]
+    return found
+
+
 def _eliminate(
     places: np.ndarray, own: sparse.csr_array, guide: sparse.csr_array, total: sparse.csr_array
 ) -> tuple[Blocks, sparse.coo_array]:
     """Return a part's blocks, and what integrating it out takes from the earlier parts' Hessian."""
-    size, (count, _), is_live = total.shape[0], places.shape, places >= 0
-    rows, (block_of, position_of) = places[is_live], np.nonzero(is_live)
-    own_rows, total_rows = own[rows].tocoo(), total[rows].tocoo()
-
-    def dense(matrix: sparse.coo_array, table: np.ndarray) -> np.ndarray:
-        """Each block's rows, at the columns that `table` lists for it in rising order."""
-        found = np.zeros((*places.shape, table.shape[1]))
-        blocks, positions = np.nonzero(table >= 0)
-        keys, wanted = blocks * size + table[blocks, positions], block_of[matrix.row] * size
-        wanted += matrix.col
-        kept = np.isin(wanted, keys)
-        at, columns = matrix.row[kept], positions[np.searchsorted(keys, wanted[kept])]
-        found[block_of[at], position_of[at], columns] = matrix.data[kept]
-        return found
-
-    squares = (dense(x, places) for x in (own_rows, guide[rows].tocoo(), total_rows))
-    basis, own_share = _diagonalise(is_live, *squares)
-    sources = _sources(total_rows, block_of, rows, count)
-    of_own, of_total = (-basis.mT @ dense(x, sources) for x in (own_rows, total_rows))
+    squares = (_dense(x, places, places) for x in (own, guide, total))
+    basis, own_share = _diagonalise(places >= 0, *squares)
+    sources = _sources(total, places)
+    of_own, of_total = (-basis.mT @ _dense(x, places, sources) for x in (own, total))
     first, second = np.broadcast_arrays(sources[:, :, None], sources[:, None, :])
     kept = (first >= 0) & (second >= 0)
     update = (of_total.mT @ of_total)[kept], (first[kept], second[kept])
@@ -136,10 +139,10 @@ def _eliminate(
     return blocks, sparse.coo_array(update, shape=total.shape)
 
 
-def _sources(
-    matrix: sparse.coo_array, block_of: np.ndarray, own: np.ndarray, count: int
-) -> np.ndarray:
+def _sources(total: sparse.csr_array, places: np.ndarray) -> np.ndarray:
     """For each block, the columns outside its part in which it has the largest entries."""
+    own, block_of, count = places[places >= 0], np.nonzero(places >= 0)[0], len(places)
+    matrix = total[own].tocoo()
     size, is_earlier = matrix.shape[1], ~np.isin(matrix.col, own)
     keys = block_of[matrix.row[is_earlier]] * size + matrix.col[is_earlier]
     keys, inverse = np.unique(keys, return_inverse=True)

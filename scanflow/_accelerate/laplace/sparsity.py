@@ -88,13 +88,10 @@ class Sparsity:
         owners[is_own] = part.members[np.searchsorted(part.indices, rows[is_own])]
         return _Pattern(term, part, rows, band, _MOST_COLOURS, owners)
 
-    def hessians(self, point: np.ndarray) -> list[sparse.csr_array]:
-        """Each term's Hessian at `point`, in the rows of each part and the columns up to its own."""
-        size = self._energy.size
-        found = [sparse.csr_array((size, size)) for _ in self._energy.total]
-        for pattern in self._patterns:
-            found[pattern.term] += self._columns(point, pattern)
-        return found
+    def hessian(self, point: np.ndarray, term: int) -> sparse.csr_array:
+        """A term's Hessian at `point`, in the rows of each part and the columns up to its own."""
+        own = (self._columns(point, x) for x in self._patterns if x.term == term)
+        return sum(own, start=sparse.csr_array((self._energy.size,) * 2))
 
     def _columns(self, point: np.ndarray, pattern: _Pattern) -> sparse.coo_array:
         term, part, rows, band, colours, owners = pattern
