@@ -28,7 +28,7 @@ OURS, ACCELERATED = "ours", "accelerated"  # by `sf.fit`, and by stock NUTS
 
 
 class Job(NamedTuple):
-    """`path` starts the names of the series that stock NUTS samples, or is one to draw after `fit`."""
+    """`path` starts the names of the series that stock NUTS samples, or names one for `fit`."""
 
     model: Callable
     data: tuple[Any, ...]

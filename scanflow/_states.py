@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpyro import handlers
 
+from scanflow._accelerate.accelerated import Accelerated
 from scanflow._chains.terms import MEAN, PROBABILITY, VARIANCE
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import QueryKind
@@ -107,6 +108,9 @@ def given_one_draw(model: Callable, params: Params, args: tuple, kwargs: dict) -
             "scanflow decodes a model by itself, so a `do` or `condition` around this call would "
             "have no effect. Apply it to the model."
         )
+    if isinstance(model, Accelerated) and model.filtered:
+        model = model.filtered
+        params = {name: x for name, x in params.items() if name not in model.plan.methods}
     # Convert to JAX arrays, since a step could not index a NumPy array by a traced state.
     values = map_leaves(jnp.asarray, dict(params), np.ndarray)
 

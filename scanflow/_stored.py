@@ -46,7 +46,9 @@ def restore(format: int, kind: str, data: dict[str, Any], subclass: type | None 
         parameters, paths, stages, corrections = data["plan"].get("eigenbasis", NO_BASIS)
         basis = Eigenbasis(parameters, paths, [Stage(*stage) for stage in stages], corrections)
         plan = Acceleration(**data["plan"] | {"anchors": anchors, "eigenbasis": basis})
-        return Accelerated(data["model"], plan, data["verdicts"], data["data"])
+        fast = Accelerated(data["model"], plan, data["verdicts"], data["data"])
+        fast.filtered = data.get("filtered")
+        return fast
     if kind == "Posterior":
         posterior: Any = object.__new__(subclass or Posterior)
         posterior._contents = Contents(**data)
@@ -61,7 +63,7 @@ def _reduce(stored: Any) -> tuple:
         plan["anchors"] = {name: tuple(path) for name, path in stored.plan.anchors.items()}
         basis = stored.plan.eigenbasis
         plan["eigenbasis"] = tuple(basis._replace(stages=[tuple(x) for x in basis.stages]))  # type: ignore[misc]
-        data = {name: getattr(stored, name) for name in ("model", "verdicts", "data")}
+        data = {name: getattr(stored, name) for name in ("model", "verdicts", "data", "filtered")}
         added = _without(vars(stored), *data, "plan", "proved_on", "live_on", "_live")
         return restore, (FORMAT, "Accelerated", data | {"plan": plan}), added
     if isinstance(stored, Posterior):

@@ -70,11 +70,12 @@ class Tuning:
     # could move a residual by more than this share of the noise.
     largest_rounding: float = 2**-13
     # A series that could be integrated out is whitened instead if its state and one step's shocks
-    # have this many coordinates, and their square times the steps and members exceeds the second.
+    # have `large_state` coordinates or more, and that count squared, times the steps and the
+    # members, exceeds `most_filtering_work`.
     large_state: int = 24
     most_filtering_work: int = 50_000
-    # An eigenbasis cuts long series into windows, so that its blocks have about this many entries in
-    # all, but no window is made shorter than that.
+    # An eigenbasis cuts long series into windows of at least `shortest_window` steps, so that its
+    # blocks have about `most_basis_entries` entries in all.
     most_basis_entries: int = 2**19
     shortest_window: int = 64
     # Whether more arithmetic in fewer sequential steps is the better trade. None asks the device.

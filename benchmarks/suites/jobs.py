@@ -1,4 +1,4 @@
-"""The everyday jobs: the wait for a fit, whether `accelerate` ever loses, and how its search grows."""
+"""Everyday jobs: the wait for a fit, whether `accelerate` ever loses, and how its search grows."""
 
 import time
 import tracemalloc

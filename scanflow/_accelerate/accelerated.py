@@ -215,7 +215,14 @@ def with_valueless(plan: Acceleration, info: ModelInfo, absent: set[str]) -> Acc
 
 
 class Accelerated:
-    """A model with the signature and the posterior of `model`."""
+    """A model with the signature and the posterior of `model`.
+
+    Attributes:
+        filtered: If a chain could be integrated out but is sooner to sample, the model that does
+            integrate it out. That one answers every question after the fit.
+    """
+
+    filtered: "Accelerated | None" = None
 
     def __init__(
         self, model: Callable, plan: Acceleration, verdicts: Mapping[str, str], data: Data
@@ -235,7 +242,7 @@ class Accelerated:
 
     def given(self, drawn: Container[str]) -> "Accelerated":
         """The model that integrates out only the sites that have no draws."""
-        plan = self._marginal_plan()
+        plan = (self.filtered or self)._marginal_plan()
         plan = replace(
             plan,
             methods={name: x for name, x in plan.methods.items() if name not in drawn},
@@ -308,6 +315,8 @@ class Accelerated:
         model = partial(self.model, *args, **kwargs)
         stated = innermost(Run, stack := real_handlers())
         goal = stated.goal if stated else Goal()
+        if self.filtered and goal.acceleration == "marginalize":
+            return self.filtered(*args, **kwargs)
         current = (lambda: self.plan) if goal.acceleration == "all" else self._marginal_plan
         methods = current().methods
         if stated is not None:

@@ -4,7 +4,7 @@ The planner is greedy. It tries three methods in turn, each on the sites that ha
 
 1. "marginalize" integrates out a linear-Gaussian chain, unless its state is too large to gain.
 2. "whiten" gives location-scale sites coordinates in which their posterior is nearly standard
-   normal. Series with a small state get a recursion. For anything else the planner compares an
+   normal. Series with a scalar state get a recursion. For anything else the planner compares an
    eigenbasis, standard shocks and the sites as written.
 3. "pack" keeps the site's usual unconstrained coordinates, but only at its live entries.
 
@@ -17,35 +17,33 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import get_args
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from scanflow._accelerate import anchor
+from scanflow._accelerate import anchor, eligibility
 from scanflow._accelerate.accelerated import Accelerated, try_plan, with_valueless
 from scanflow._accelerate.arguments import Arguments, data_in, state_of
+from scanflow._accelerate.eligibility import FEW_EFFECTS, is_effect, is_series, size_of
 from scanflow._accelerate.laplace.costs import costs, informed_directions
 from scanflow._accelerate.laplace.energy import Energy
 from scanflow._accelerate.laplace.expansion import Expansion
 from scanflow._accelerate.laplace.search import find_anchor
-from scanflow._chains import kinds
-from scanflow._chains.accelerator import Acceleration, Anchor, Size
+from scanflow._accelerate.verdicts import Verdicts
+from scanflow._chains.accelerator import Acceleration, Anchor
 from scanflow._chains.chain import quoted
-from scanflow._chains.integrated import DEPENDS_ON_SUM
-from scanflow._chains.planned import PlannedChain, absent_source
+from scanflow._chains.planned import absent_source
 from scanflow._chains.weights import WEIGHT
 from scanflow._compat import jax_internals
 from scanflow._goal import Method
 from scanflow._ir.trees import leaves_of
 from scanflow._primitives.errors import user_facing
-from scanflow._trace.model_info import Model, ModelInfo, SiteInfo, reading
+from scanflow._trace.model_info import Model, ModelInfo, reading
 from scanflow._tuning import tuning
 from scanflow._types import Shape
 
-METHODS: tuple[Method, ...] = get_args(Method)
-_FEW_EFFECTS = 12  # coordinates that NUTS can take as parameters, beside a series
 _WORTH_CHANGING = 1.25  # the least factor by which other coordinates must be expected to gain
+_TOO_LARGE = "a Kalman filter of so large a state would take longer than sampling it"
 
 
 @user_facing
@@ -88,21 +86,21 @@ def planned(
         )
     if isinstance(model, Accelerated):
         model = model.model
-    planner = _Planner(partial(model, *arguments[0], **arguments[1]), veto)
+    bound = partial(model, *arguments[0], **arguments[1])
+    planner = _Planner(bound, veto)
     planner.marginalize()
     # The search factorises small matrices. With a core busy, threads made that 30 times slower.
     with threadpool_limits(1, "blas"):
         planner.whiten()
     planner.pack()
-    data = data_in(model, arguments) if planner.plan.last_shapes else {}
-    fast = Accelerated(model, planner.plan, planner.verdicts(), data)
-    fast.proved_on = fast.live_on = state_of(model, arguments)
+    fast = planner.accelerated(model, arguments)
+    if any(x.get("marginalize") == _TOO_LARGE for x in planner.verdicts.refusals.values()):
+        # One pass of a filter costs little, so forecasts and scores stay exact.
+        exact = _Planner(bound, lambda name, x: "unwanted" if x == "whiten" else veto(name, x))
+        exact.marginalize()
+        if exact.plan.weighted == planner.plan.weighted:
+            fast.filtered = exact.accelerated(model, arguments)
     return fast
-
-
-def _kinds(method: Method) -> list[type[PlannedChain]]:
-    """The classes of chain that implement `method`."""
-    return [x for x in kinds.KINDS if issubclass(x, PlannedChain) and x.method == method]
 
 
 class _NoDerivatives(Exception):
@@ -132,86 +130,44 @@ class _Planner:
         self._veto = veto
         self._model, self.plan, self._info = model, Acceleration(), ModelInfo(model)
         self._marginal_info = self._info  # of the model without its marginalised sites
-        self._requests = {n: x.infer.get("accelerate") for n, x in self._info.latents.items()}
-        self._reasons: dict[str, dict[str, str]] = {}  # for each site, why each method was refused
-        self._gains: dict[str, str] = {}  # and why its own was chosen
-        self._sizes: dict[str, Size] = {}
+        self.verdicts = verdicts = Verdicts(self._info)
         for name, latent in self._info.latents.items():
-            request = self._requests[name]
-            if request is not None and request is not False and request not in METHODS:
-                raise ValueError(
-                    f"site '{name}': infer[\"accelerate\"] must be False or one of "
-                    f"{', '.join(map(repr, METHODS))}, but got {request!r}."
-                )
-            is_wanted = latent.axes or request == "whiten" or _is_effect(self._info, name)
-            if is_wanted and latent.unconstrained_shape is not None:
-                self._reasons[name] = {}
-            if request and (name not in self._reasons or not (latent.axes or request == "whiten")):
-                self._refuse(name, str(request), "it is not a continuous latent in a loop")
+            request, is_continuous = verdicts.requests[name], latent.unconstrained_shape is not None
+            is_in_reach = is_continuous and (bool(latent.axes) or request == "whiten")
+            if request and not is_in_reach:
+                verdicts.refuse([name], str(request), "it is not a continuous latent in a loop")
+            if is_in_reach or (is_continuous and is_effect(self._info, name)):
+                verdicts.refusals[name] = {}
+
+    def accelerated(self, model: Callable, arguments: Arguments) -> Accelerated:
+        data = data_in(model, arguments) if self.plan.last_shapes else {}
+        fast = Accelerated(model, self.plan, self.verdicts.in_words(self.plan.methods), data)
+        fast.proved_on = fast.live_on = state_of(model, arguments)
+        return fast
 
     @cached_property
     def _live(self) -> dict[str, np.ndarray]:
         return self._marginal_info.live_entries(self._marginal_info.latents)
 
-    @cached_property
-    def _summed(self) -> frozenset[str]:
-        """The sites whose densities read a discrete latent that is summed out."""
-        discrete = [name for name, x in self._info.latents.items() if x.choices is not None]
-        return reading(self._info.densities_read, discrete)
-
-    def _refuse(self, name: str, method: str, reason: str) -> None:
-        """Record why a site does not get `method`, or raise if its annotation demands it."""
-        if self._requests[name] == method:
-            raise ValueError(
-                f"site '{name}' asks for \"{method}\", which cannot apply: {reason}. Change the "
-                "step, or drop the annotation."
-            )
-        self._reasons[name][method] = reason
-
     def _candidates(self, method: Method) -> list[str]:
-        """The sites that have no method yet, allow this one, and pass `_obvious_obstacle`."""
-        names = [n for n in self._reasons if n not in self.plan.methods]
-        names = [name for name in names if self._requests[name] in (None, method)]
+        """The sites that have no method yet, allow this one, and have no obstacle to it."""
+        names = [n for n in self.verdicts.refusals if n not in self.plan.methods]
+        names = [name for name in names if self.verdicts.requests[name] in (None, method)]
         names = [name for name in names if method == "whiten" or self._info.sites[name].axes]
         for name in names:
-            if reason := self._veto(name, method) or self._obvious_obstacle(name, method):
-                self._refuse(name, method, reason)
-        return [name for name in names if method not in self._reasons[name]]
+            if reason := self._veto(name, method) or self._obstacle(name, method):
+                self.verdicts.refuse([name], method, reason)
+        return [name for name in names if method not in self.verdicts.refusals[name]]
 
-    def _obstacle_to_a_chain(self, name: str, method: Method) -> str | None:
-        latent = self._info.sites[name]
-        families = {"Normal"} if name in self.plan.weighted else latent.families
-        if not any(kind.families >= families for kind in _kinds(method)):
-            known = " or ".join(kind.family_name for kind in _kinds(method))
-            return f"it is {' or '.join(sorted(latent.families))}, not {known}"
-        if not _is_series(latent):
-            return "it is a parameter of one member of sf.map, not a series"
-        if not self._summed.isdisjoint(reading(self._info.densities_read, [name])):
-            return DEPENDS_ON_SUM
-        return None
-
-    def _obvious_obstacle(self, name: str, method: Method) -> str | None:
-        """A reason against `method` that can be found without tracing the model again, if any."""
-        info, latent = self._info, self._info.sites[name]
-        if method == "marginalize" and (reason := self._obstacle_to_a_chain(name, method)):
+    def _obstacle(self, name: str, method: Method) -> str | None:
+        site = self._info.sites[name]
+        reason = eligibility.obstacle(self._info, name, method, name in self.plan.weighted)
+        if reason or method == "marginalize":
             return reason
-        if method == "whiten" and not latent.is_location_scale:
-            return f"it is {' or '.join(sorted(latent.families))}, which is not location-scale"
-        if latent.is_scaled:
-            return "it is scaled or subsampled"
-        if method == "marginalize":
-            return None
-        if method == "whiten" and latent.has_mask:
-            return "it is masked, or fills in parts of events"
-        if name in info.deciders:
-            return f"the latent '{min(info.deciders[name])}' decides which entries are live"
-        if name in self._summed:
-            return "its distribution depends on a discrete latent that is summed out"
-        if not self._live[name].any() or 0 in (latent.shape or ()):
+        if not self._live[name].any() or not size_of(site):
             return "no entry is live"
-        if method == "pack" and latent.axes and self._live[name].all() and not self._requests[name]:
-            return "every entry is live"
-        return None
+        is_pointless = method == "pack" and site.axes and self._live[name].all()
+        return "every entry is live" if is_pointless and not self.verdicts.requests[name] else None
 
     def _with(self, names: Iterable[str], method: Method) -> Acceleration:
         """Return the current plan, with `method` added for these sites."""
@@ -232,9 +188,9 @@ class _Planner:
         # Ruling one site out changes the chains of the others, so repeat until all are whole.
         while names:
             info, findings = try_plan(self._model, self._with(names, "marginalize"))
-            self._sizes |= findings.sizes
+            self.verdicts.sizes |= findings.sizes
             for name, reason in findings.refusals.items():
-                self._refuse(name, "marginalize", reason)
+                self.verdicts.refuse([name], "marginalize", reason)
             chains = {n: x for n, x in findings.chains.items() if n not in findings.refusals}
             last_shapes: dict[str, Shape] = {}
             for first, (members, shape) in chains.items():
@@ -244,12 +200,12 @@ class _Planner:
                     what = "outputs" if of_outputs else "final carry"
                     site = min(of_outputs or of_carry)
                     reason = f"'{site}' reads the loop's {what} after it has ended"
-                elif not (reason := self._cost_of_filtering(members)):
-                    last_shapes |= {first: shape} if of_carry and shape is not None else {}
-                    continue
-                for name in members:
-                    self._refuse(name, "marginalize", reason)
-            kept = [name for name in names if "marginalize" not in self._reasons[name]]
+                    self.verdicts.refuse(members, "marginalize", reason)
+                elif of_carry and shape is not None:
+                    last_shapes[first] = shape
+                elif self._is_costly_to_filter(members):
+                    self.verdicts.refuse(members, "marginalize", _TOO_LARGE)
+            kept = [name for name in names if "marginalize" not in self.verdicts.refusals[name]]
             weighted = self.plan.weighted & reading(self._info.densities_read, kept)
             is_settled = weighted == self.plan.weighted or not kept
             self.plan = replace(self.plan, weighted=weighted)
@@ -265,7 +221,7 @@ class _Planner:
         for name in self.plan.methods:
             given = sorted(self.plan.weighted & reading(self._info.densities_read, [name]))
             weights = f", given the weights of {quoted(given)}" * bool(given)
-            self._gains[name] = f"a Kalman filter integrates it out{weights}"
+            self.verdicts.gains[name] = f"a Kalman filter integrates it out{weights}"
 
     def _worth_weighting(self) -> frozenset[str]:
         """The Student t sites to write as normal ones.
@@ -276,38 +232,42 @@ class _Planner:
         students = {
             name
             for name, x in sites.items()
-            if x.families == {"StudentT"} and _is_series(x) and not (x.has_mask or x.is_scaled)
-            if x.kind == "observed" or self._requests.get(name) in (None, "marginalize")
+            if x.families == {"StudentT"} and is_series(x) and not (x.has_mask or x.is_scaled)
+            if x.kind == "observed" or self.verdicts.requests.get(name) in (None, "marginalize")
         }
-        is_asked = "marginalize" in self._requests.values()
-        return frozenset(students if is_asked or students & self._reasons.keys() else ())
+        is_asked = "marginalize" in self.verdicts.requests.values()
+        return frozenset(students if is_asked or students & self.verdicts.refusals.keys() else ())
 
-    def _cost_of_filtering(self, names: list[str]) -> str:
-        """Why sampling this chain should be sooner than integrating it out, if it should."""
-        size, sites = self._sizes[names[0]], self._info.sites
-        can_whiten = all(sites[x].is_location_scale and self._requests[x] is None for x in names)
-        steps = math.prod(sites[names[0]].batch_shape[: len(sites[names[0]].axes)])
-        columns = size.state + size.shocks
-        is_costly = steps * size.members * columns**2 > tuning().most_filtering_work
-        if can_whiten and is_costly and columns >= tuning().large_state:
-            return "a Kalman filter of so large a state would take longer than sampling it"
-        return ""
+    def _is_costly_to_filter(self, names: list[str]) -> bool:
+        """Whether this chain could be whitened, and should then be sooner to fit."""
+        size, first = self.verdicts.sizes[names[0]], self._info.sites[names[0]]
+        steps, columns = math.prod(first.batch_shape[: len(first.axes)]), size.state + size.shocks
+        return (
+            columns >= tuning().large_state
+            and steps * size.members * columns**2 > tuning().most_filtering_work
+            and not self.verdicts.any_demands(names)
+            and not any(
+                self._veto(x, "whiten") or eligibility.obstacle(self._info, x, "whiten")
+                for x in names
+            )
+        )
 
     def whiten(self) -> None:
         names = self._candidates("whiten")
-        series = [name for name in names if _is_series(self._info.sites[name])]
+        series = [name for name in names if is_series(self._info.sites[name])]
         effects = [name for name in names if name not in series]
-        size = sum(math.prod(self._info.sites[name].shape or ()) for name in effects)
-        are_minor = size <= _FEW_EFFECTS and not any(map(self._requests.get, effects))
+        size = sum(size_of(self._info.sites[name]) for name in effects)
+        are_minor = size <= FEW_EFFECTS and not self.verdicts.any_demands(effects)
         if series and are_minor and self._whiten_by_recursion(series):
-            for name in effects:
-                self._refuse(name, "whiten", "it is too small to be worth a search of its own")
+            self.verdicts.refuse(
+                effects, "whiten", "it is too small to be worth a search of its own"
+            )
         elif names:
             self._whiten_jointly(names)
 
     def _whiten_by_recursion(self, names: list[str]) -> bool:
         """Whiten the chains that would gain, and return True; or False unless all of them can."""
-        if any(self._obstacle_to_a_chain(name, "whiten") for name in names):
+        if any(eligibility.obstacle_to_a_chain(self._info, name, "whiten") for name in names):
             return False
         plan = self._with(names, "whiten")
         try:
@@ -321,17 +281,16 @@ class _Planner:
             return False
         if found is None:
             return False
-        self._sizes |= findings.sizes
+        self.verdicts.sizes |= findings.sizes
         anchors: dict[str, Anchor] = {}
         for first, members in chains.items():
-            is_demanded = any(self._requests[name] for name in members)
+            is_demanded = self.verdicts.any_demands(members)
             if not is_demanded and (reason := anchor.reason_not_to_whiten(found[first])):
-                for name in members:
-                    self._refuse(name, "whiten", reason)
+                self.verdicts.refuse(members, "whiten", reason)
             else:
                 anchors[first] = found[first].path
         whitened = [name for first in anchors for name in chains[first]]
-        self._gains |= dict.fromkeys(
+        self.verdicts.gains |= dict.fromkeys(
             whitened, "by a recursion, which is cheap for so small a state"
         )
         self.plan = replace(self._with(whitened, "whiten"), anchors=anchors)
@@ -341,91 +300,65 @@ class _Planner:
         """Compare an eigenbasis of all these sites with their shocks and with their own values."""
         names = _in_order_of_stages(self._info, names)
         trial = replace(self._with(names, "pack"), as_normal=frozenset(names))
+        reason = anchor.NOT_FOUND
         try:
             with _differentiating():
                 energy = Energy(self._model, trial, self._marginal_info, names)
-            expansion, reason = find_anchor(energy), anchor.NOT_FOUND
+            if (expansion := find_anchor(energy)) is not None:
+                cost, reason = costs(expansion), "it mixes well as written"
+                is_worth_it = min(cost) < cost.as_written / _WORTH_CHANGING
+                if is_worth_it or self.verdicts.any_demands(names):
+                    return self._adopt(expansion, cost.non_centred <= cost.eigenbasis)
         except _NoDerivatives as error:
-            expansion, reason = None, f"the search needs derivatives that JAX lacks ({error})"
-        if expansion is not None:
-            cost, reason = costs(expansion), "it mixes well as written"
-            if any(map(self._requests.get, names)) or min(cost) < cost.as_written / _WORTH_CHANGING:
-                self._adopt(expansion, cost.non_centred <= cost.eigenbasis)
-                return
-        for name in names:
-            self._refuse(name, "whiten", reason)
+            reason = f"the search needs derivatives that JAX lacks ({error})"
+        except np.linalg.LinAlgError:
+            reason = "the density's curvature is not finite where the search ended"
+        self.verdicts.refuse(names, "whiten", reason)
 
     def _adopt(self, expansion: Expansion, by_shocks: bool) -> None:
-        energy, order = expansion.energy, list(self._info.sites)
-        self.plan = self._with(energy.names, "whiten")
-        for name in energy.names:
-            way = "by its standard shocks" if by_shocks else "in an eigenbasis"
-            count = energy.slices[name].stop - energy.slices[name].start
-            informed = f"{informed_directions(expansion, name):.0f} of its {count} directions"
-            self._gains[name] = f"{way}, as the data inform about {informed}"
+        energy = expansion.energy
         if by_shocks:
             self.plan = replace(self.plan, non_centred=frozenset(energy.names))
-            return
+        else:
+            self._follow_parameters(expansion)
+        self.plan = self._with(energy.names, "whiten")
+        for name, where in energy.slices.items():
+            self.verdicts.gains[name] = (
+                f"{'by its standard shocks' if by_shocks else 'in an eigenbasis'}, as the data "
+                f"inform about {informed_directions(expansion, name):.0f} of its "
+                f"{where.stop - where.start} directions"
+            )
+
+    def _follow_parameters(self, expansion: Expansion) -> None:
+        """Plan an eigenbasis in which each site reads the parameters that are known before it."""
+        energy, order = expansion.energy, list(self._info.sites)
         # A last state is not among the model's own sites, and is sampled before them.
         places = {name: order.index(name) if name in order else -1 for name in energy.parameters}
-        # The coordinates of a packed site are sampled first, so the map can read a later parameter.
+        # So are the coordinates of a packed site, which lets the map read a later parameter.
         last = max(map(order.index, energy.names))
-        late = [n for n, x in places.items() if x > last and expansion.is_moved_by(n)]
         late = [
-            n for n in late if self._requests[n] is None and not self._obvious_obstacle(n, "pack")
+            name
+            for name, place in places.items()
+            if place > last and expansion.is_moved_by(name)
+            if self.verdicts.requests[name] is None and not self._obstacle(name, "pack")
         ]
-        for name in late:
-            self._reasons[name], places[name] = {}, -1
-            self._gains[name] = "so that the whitened sites, which come before it, can follow it"
+        places |= dict.fromkeys(late, -1)
         positions = energy.layout.join({n: np.array(x) for n, x in places.items()}, 0)
         is_known = {name: positions[: energy.followed] < order.index(name) for name in energy.names}
-        self.plan = replace(self._with(late, "pack"), eigenbasis=expansion.eigenbasis(is_known))
+        basis = expansion.eigenbasis(is_known)
+        self.plan = replace(self._with(late, "pack"), eigenbasis=basis)
+        for name in late:
+            self.verdicts.refusals[name] = {}
+            self.verdicts.gains[name] = "so that the whitened sites before it can follow it"
 
     def pack(self) -> None:
         weights = (name + WEIGHT for name in sorted(self.plan.weighted))
         ragged = [x for x in weights if x in self._live and 0 < self._live[x].mean() < 1]
         self.plan = self._with(self._candidates("pack") + ragged, "pack")
 
-    def verdicts(self) -> dict[str, str]:
-        """For each eligible site, its method, its state's size, and why it got no earlier one."""
-        verdicts = {}
-        for name, reasons in self._reasons.items():
-            by_reason: dict[str, list[str]] = {}
-            for method, reason in reasons.items():
-                by_reason.setdefault(reason, []).append(method)
-            parts = [self._gains[name]] if name in self._gains else []
-            if size := self._sizes.get(name):
-                members = f" for each of {size.members} members" * (size.members > 1)
-                parts.append(f"its state has size {size.state}{members}")
-            parts += [
-                f"cannot {' or '.join(methods)}: {reason}" for reason, methods in by_reason.items()
-            ]
-            if self._requests[name] is False:
-                parts = ["its annotation asks for that"]
-            because = f" ({'; '.join(parts)})" * bool(parts)
-            verdicts[name] = f"{self.plan.methods.get(name, 'left alone')}{because}"
-        return verdicts
-
-
-def _is_series(site: SiteInfo) -> bool:
-    return bool(site.axes) and not site.axes[-1].is_map
-
-
-def _is_effect(info: ModelInfo, name: str) -> bool:
-    """Whether a site outside loops holds several values that a hierarchy ties to other latents.
-
-    That is so if another latent sets their law, or if they are many and start a series.
-    """
-    site, read = info.sites[name], info.densities_read
-    size = math.prod(site.shape or ())
-    children = (info.sites[x] for x in reading(read, [name]) & info.latents.keys())
-    has_parents = bool(read.get(name, frozenset()) - {name})
-    is_tied = has_parents or (size > _FEW_EFFECTS and any(map(_is_series, children)))
-    return site.is_location_scale and size > 1 and is_tied
-
 
 def _in_order_of_stages(info: ModelInfo, names: list[str]) -> list[str]:
-    """Sites go in the order of the model, but between two parameters parents and small ones lead."""
+    """Keep the model's order, except that between two parameters, parents and small sites lead."""
     order, read = list(info.sites), info.densities_read
     parameters = [order.index(n) for n, x in info.latents.items() if not x.axes and n not in names]
 
@@ -434,6 +367,6 @@ def _in_order_of_stages(info: ModelInfo, names: list[str]) -> list[str]:
         for _ in names:
             ancestors |= {parent for x in ancestors for parent in read[x] if parent in names}
         known = sum(place < order.index(name) for place in parameters)
-        return known, len(ancestors), math.prod(info.sites[name].shape or ())
+        return known, len(ancestors), size_of(info.sites[name])
 
     return sorted(names, key=key)

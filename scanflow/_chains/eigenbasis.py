@@ -14,8 +14,8 @@ basis then has a normal law, from the two terms k:
 
 That is exact for a normal model in which t holds locations and the logs of scales, so it centres
 just the directions that the data inform, however small a scale gets. It follows anything else, such
-as an autoregressive coefficient, to first order. What ties a stage's blocks to each other is left to
-a fixed correction of z in a few directions.
+as an autoregressive coefficient, to first order. What ties a stage's blocks to each other is left
+to a fixed correction of z in a few directions.
 
 A stage reads only the parameters that were sampled before it, and earlier stages. So the map is
 triangular, and a bijection with a known Jacobian whatever the numbers are.
@@ -40,7 +40,7 @@ _LARGEST_EXPONENT, _LARGEST_OFFSET = 30.0, 1e15
 
 
 class Stage(NamedTuple):
-    """b blocks of l directions, for k terms and p parameters. Short blocks are padded with zeros."""
+    """b blocks of l directions, for k terms and p parameters. Zeros pad the short blocks."""
 
     site: str
     places: np.ndarray  # (b, l): the indices of z among the site's coordinates, or -1
@@ -104,11 +104,8 @@ class Transport:
         z = jnp.ravel(self._coordinates.get(site, np.zeros(path.shape[1])))
         stages = [stage for stage in self._basis.stages if stage.site == site]
         rows, spreads = self._basis.corrections[site]
-        z += (
-            _linear((spreads - 1) * jnp.matmul(rows, z, precision="highest"), rows)
-            if len(rows)
-            else 0
-        )
+        if len(rows):
+            z += _linear((spreads - 1) * jnp.matmul(rows, z, precision="highest"), rows)
         # The rows are orthonormal only up to rounding, so the determinant does not assume it.
         gram = rows.astype(float) @ rows.T
         stretch = np.linalg.slogdet(np.eye(len(rows)) + (spreads - 1)[:, None] * gram)[1]

@@ -2,8 +2,9 @@
 
 The *centre* has every latent at a typical value of its prior, given the earlier ones at theirs. The
 origin of the unconstrained coordinates takes its place if it is more probable, as it often is under
-vague priors, and so does the anchor of an eigenbasis. Each chain starts at an offset from the centre, which is halved until it is usable.
-The offsets are stratified, so that every coordinate has chains on both sides of the centre.
+vague priors, and so does the anchor of an eigenbasis. Each chain starts at an offset from the
+centre, which is halved until it is usable. The offsets are stratified, so that every coordinate has
+chains on both sides of the centre.
 """
 
 from collections.abc import Sequence

@@ -42,7 +42,7 @@ class Target:
         }
         for name, method in plan.methods.items():
             if method in SUFFIXES:
-                del shapes[name]
+                shapes.pop(name, None)  # `info` lacks a site that is filtered after the fit
                 shapes[name + SUFFIXES[method]] = coordinates_shape(plan, name)
         self.methods = plan.methods
         self.packed = {n: plan.live[n] for n, x in plan.methods.items() if x == "pack"}

@@ -430,7 +430,7 @@ def test_handlers_outside_the_accelerated_model():
     assert_allclose(
         log_density(fast, (), {}, point)[0], joint + stats.lognorm.logpdf(0.8, 1), rtol=1e-5
     )
-    assert pickle.loads(pickle.dumps(fast)).verdicts == {"level": "marginalize"}
+    assert pickle.loads(pickle.dumps(fast)).verdicts["level"].startswith("marginalize")
 
 
 @pytest.mark.slow

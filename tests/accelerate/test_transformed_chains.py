@@ -82,7 +82,7 @@ def as_model(program):
 def assert_evidence(program, model=None):
     """The density, with nothing left for the sampler but the scale."""
     fast = sf.accelerate(model or as_model(program))
-    assert set(fast.verdicts.values()) == {"marginalize"}
+    assert {x.split()[0] for x in fast.verdicts.values()} == {"marginalize"}
     assert_allclose(jax.jit(partial(density, fast))(SCALE), Oracle(program).evidence, rtol=1e-5)
 
 

@@ -15,6 +15,7 @@ from numpyro import handlers, infer, plate, sample
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer.util import initialize_model, log_density, potential_energy
 from scipy import stats
+from support.jacobians import assert_same_posterior
 from support.runs import fit
 
 import scanflow as sf
@@ -101,32 +102,7 @@ MODELS = {
 @pytest.mark.parametrize("case", MODELS)
 def test_the_density_is_the_models_times_the_jacobian(case, float64):
     method, model = MODELS[case]
-    fast = sf.accelerate(demanding(method, model))
-    shapes = jax.eval_shape(
-        lambda: {
-            n: x["value"]
-            for n, x in handlers.trace(handlers.seed(fast, 0)).get_trace().items()
-            if n.endswith(("_white", "_packed"))
-        }
-    )
-    rng = np.random.default_rng(0)
-    flat, unravel = ravel_pytree({name: rng.normal(size=x.shape) for name, x in shapes.items()})
-    names = [name.rpartition("_")[0] for name in shapes]
-    live = {"ragged by map": LIVE.T, "packed by map": LIVE.T}.get(
-        case, LIVE if "ragged" in case or "packed" in case else ...
-    )
-
-    def run(flat):
-        density, trace = log_density(fast, (), {}, {"scale": 0.7} | unravel(flat))
-        values = {name: trace[name]["value"] for name in names}
-        return jnp.concatenate([x[live].ravel() for x in values.values()]), (density, values)
-
-    jacobian, (density, values) = jax.jit(jax.jacfwd(run, has_aux=True))(flat)
-    assert jacobian.shape == (len(flat), len(flat))
-    trace = handlers.trace(handlers.substitute(model, {"scale": 0.7} | values)).get_trace()
-    sites = [site for site in trace.values() if site["type"] == "sample"]
-    expected = sum(jnp.where(sf.live(x), x["fn"].log_prob(x["value"]), 0).sum() for x in sites)
-    assert_allclose(density, expected + np.linalg.slogdet(jacobian)[1], rtol=1e-9)
+    assert_same_posterior(model, sf.accelerate(demanding(method, model)))
 
 
 @pytest.mark.parametrize("move", [centred, noncentred])
@@ -191,7 +167,7 @@ def test_nuts_finds_the_posterior_of_a_grid_filter(optimised):
 
 def test_only_live_entries_have_coordinates_and_other_gaps_are_refused():
     model = partial(ragged, "plate", dist.Laplace)
-    fast = sf.accelerate(model)
+    fast = sf.accelerate(demanding("pack", model))
     assert initialize_model(KEY, fast).param_info.z["x_packed"].shape == (9,)
     with pytest.raises(ValueError, match="'x' has one coordinate for each entry"):
         initialize_model(KEY, fast, model_kwargs={"live": np.ones((5, 2), bool)})

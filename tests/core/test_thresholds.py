@@ -220,4 +220,5 @@ def test_recentring_keeps_the_density_of_a_high_level_accurate():
 
 def test_every_threshold_that_shapes_a_program_has_a_case():
     others = {field.name for field in fields(Tuning)} - {case[0] for case in CASES}
-    assert others == {"largest_rounding", "worth_optimising", "batch_bytes"}
+    of_the_planner = {"large_state", "most_filtering_work", "most_basis_entries", "shortest_window"}
+    assert others == {"largest_rounding", "worth_optimising", "batch_bytes", *of_the_planner}

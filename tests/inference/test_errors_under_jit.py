@@ -97,7 +97,7 @@ def ragged(through, lengths):
     def series(length):
         def step(x, t):
             sf.break_if(t >= length)
-            return sample("x", dist.Laplace(x)), None
+            return sample("x", dist.Laplace(x), infer={"accelerate": "pack"}), None
 
         sf.scan(step, np.zeros(np.shape(length), "float32"), np.arange(4))
 

@@ -45,7 +45,6 @@ class Energy:
         parameters: The sites that the map follows. They have the first `followed` coordinates.
         slices: Where each of `names` lies in a point.
         total: The weights of the terms that give the whole energy.
-        evaluations: How often the program has run.
     """
 
     def __init__(
@@ -71,7 +70,7 @@ class Energy:
             for part in _parts(term, info.sites[name], plan.live[name], self.slices[name].start)
         ]
         self._written, self._live = model, plan.live
-        self.total, self.evaluations = np.ones(len(names) + 1), 0
+        self.total = np.ones(len(names) + 1)
         self._model = density.with_discrete_held(partial(accelerated.run, model, plan), False)
         self.is_summed = any(site.choices is not None for site in info.latents.values())
         self._plate_rank = info.plate_rank if self.is_summed else None
@@ -79,6 +78,7 @@ class Energy:
         point = np.zeros(self.size, self.dtype)
         staged = Staged(self._derivatives, point, point, self.total.astype(self.dtype))
         self._program = staged.compiled(QUICK_TO_COMPILE)
+        self.gradient(point, self.total)  # JAX reports some missing derivatives only on compiling
 
     def centre(self) -> np.ndarray:
         """The point with each latent at a typical value of its prior."""
@@ -106,7 +106,6 @@ class Energy:
         return jnp.concatenate([value[None], slope, product])
 
     def _run(self, *arrays: np.ndarray) -> np.ndarray:
-        self.evaluations += 1
         return self._program(*(x.astype(self.dtype) for x in arrays)).astype(float)
 
     def only(self, term: int) -> np.ndarray:
@@ -114,7 +113,7 @@ class Energy:
         return np.eye(len(self.total))[term]
 
     def gradient(self, point: np.ndarray, weights: np.ndarray) -> tuple[float, np.ndarray]:
-        """The weighted energy, or infinity if it or its gradient is not finite, and the gradient."""
+        """The weighted energy and its gradient. The energy is infinite unless both are finite."""
         found = self._run(point, np.zeros_like(point), weights)[: 1 + self.size]
         return (found[0] if np.isfinite(found).all() else np.inf), found[1:]
 

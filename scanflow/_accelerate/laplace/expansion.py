@@ -10,15 +10,15 @@ import numpy as np
 from scanflow._accelerate.laplace.energy import Energy
 from scanflow._accelerate.laplace.factor import Blocks, Factor
 from scanflow._chains.eigenbasis import Eigenbasis, Stage
+from scanflow._ir.trees import leaves_of
 
 _SOLVING_STEPS, _SOLVED = 30, 1e-3
 _LANCZOS_STEPS, _MOST_CORRECTED = 30, 12
 _WORTH_CORRECTING = 2.0  # a ratio of variances
 _WEAK = 0.05  # a pull on one direction, in its standard deviations, that is not worth following
 _LONGEST_STEP = 0.05  # of a parameter, for a finite difference
-_FAINT = (
-    0.1  # a term with a smaller share of a direction is taken to change as its whole block does
-)
+# A term with a smaller share of a direction is taken to change as its whole block does.
+_FAINT = 0.1
 
 
 class Expansion:
@@ -147,12 +147,15 @@ class Expansion:
             joined[-1] = 0
         paths = np.column_stack([self.point, tangents]).T.astype(energy.dtype)
         anchor = energy.layout.split(paths[0])
-        return Eigenbasis(
+        basis = Eigenbasis(
             {name: np.asarray(anchor[name]) for name in energy.parameters},
             {name: paths[:, where] for name, where in energy.slices.items()},
             stages,
             {name: self._correction(where) for name, where in energy.slices.items()},
         )
+        if not all(np.isfinite(x).all() for x in leaves_of(basis, np.ndarray)):
+            raise np.linalg.LinAlgError("the eigenbasis is not finite")
+        return basis
 
     def _correction(self, where: slice) -> tuple[np.ndarray, np.ndarray]:
         """The directions of a site's z that are furthest from standard, and their spreads.
@@ -192,7 +195,7 @@ class Expansion:
         shares = np.stack([blocks.own_share, 1 - blocks.own_share])
         terms = shares, exponents, np.concatenate([forces[None], changes - exponents * forces])
         arrays = blocks._replace(basis=basis).log_det, *_for_shocks(*terms)
-        # A prior's pull is never weak once its scale is small. The other is on the first directions.
+        # A prior's pull grows as its scale shrinks, so only the other term's may be cut short.
         own, rest = blocks.couplings
         pulls = rest @ self.factor.times(self._signs)[blocks.sources]
         count = np.flatnonzero((pulls**2).mean(-1).max(0) > _WEAK**2).max(initial=-1) + 1

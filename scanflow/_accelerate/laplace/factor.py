@@ -153,7 +153,7 @@ def _sources(total: sparse.csr_array, places: np.ndarray) -> np.ndarray:
 
 
 def _diagonalise(is_live: np.ndarray, *squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return bases in which `total` is the identity and `guide` is diagonal, and `own`'s diagonal."""
+    """Return bases that make `total` the identity and `guide` diagonal, and `own`'s diagonal."""
     own, guide, total = squares
     eye, diagonal = np.eye(is_live.shape[1]), np.abs(np.diagonal(total, 0, 1, 2))
     scales = np.where(diagonal > 0, diagonal, 1)[..., None] ** -0.5

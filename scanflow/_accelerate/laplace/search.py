@@ -38,7 +38,7 @@ def find_anchor(energy: Energy) -> Expansion | None:
     stiffening = np.zeros(energy.size)
     stiffening[: energy.followed] = -_STIFFENING * best.are_scales
     if energy.is_summed and stiffening.any():
-        # A loose series can take over what the regimes should explain, so start from a stiff one too.
+        # A loose series can absorb what the regimes should explain, so try a stiff one too.
         other_merit, other = _climb(energy, sparsity, signs, point + stiffening)
         best = other if other_merit < merit else best
     if best.has_fixed_scales:
