@@ -131,7 +131,7 @@ def _apply(stage: Stage, offsets: Array, z: Array, earlier: list[Array]) -> tupl
     mean = add_up(map(jnp.multiply, gains, forces)) / precision
     own = take(z, stage.places.ravel()).reshape(precision.shape)
     deviation = _times(stage.basis, mean + own / jnp.sqrt(precision))
-    return deviation.ravel(), stage.log_det - jnp.log(precision).sum() / 2
+    return deviation.ravel(), stage.log_det - (jnp.log(precision) * (stage.places >= 0)).sum() / 2
 
 
 def _linear(offsets: Array, table: np.ndarray) -> Array:

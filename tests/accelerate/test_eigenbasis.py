@@ -24,7 +24,7 @@ from scanflow._tuning import tuned
 
 KEY, RANDOM = jax.random.key(0), np.random.default_rng(0)
 COUNTS = RANDOM.poisson(np.exp(3 + 0.1 * RANDOM.normal(size=(12, 3)).cumsum(0)))
-SCORES = RANDOM.normal(RANDOM.normal(size=14), 0.7, (3, 14))
+SCORES = RANDOM.normal(RANDOM.normal(0, 0.4, 14), 0.7, (3, 14))
 IS_LIVE = np.arange(12)[:, None] < [12, 4, 9]
 
 
@@ -36,11 +36,11 @@ def counted(log_rate, y):
     sample("y", dist.Poisson(jnp.exp(3 + log_rate)), obs=y)
 
 
-def series(law, read=lambda x: x, init=0.0):
+def series(law, read=lambda x: x, init=0.0, length=12):
     """It is observed after its loop."""
     sd = scale()
-    path = sf.scan(lambda x, _: (sample("x", law(x, sd)),) * 2, init, None, length=12)[1]
-    counted(read(path), COUNTS[:, 0])
+    path = sf.scan(lambda x, _: (sample("x", law(x, sd)),) * 2, init, None, length=length)[1]
+    counted(read(path), COUNTS[:length, 0])
 
 
 def ragged(through):
@@ -156,7 +156,7 @@ def test_the_density_is_the_models_times_the_jacobian(case, float64):
 
 @pytest.mark.slow
 def test_windows_bound_the_size_of_a_basis_and_keep_the_density(float64):
-    model = partial(ragged, "plate")
+    model = partial(series, dist.Laplace, lambda x: x / 3, length=11)
     with tuned(most_basis_entries=0, shortest_window=5):
         basis = (fast := sf.accelerate(demanded(model))).plan.eigenbasis
     assert max(stage.basis.shape[1] for stage in basis.stages) == 4
@@ -270,5 +270,4 @@ def test_an_everyday_job_takes_few_gradients_for_an_effective_sample(job, optimi
     )
     draws = [np.asarray(x)[None] for n, x in mcmc.get_samples().items() if not n.startswith("x")]
     least = min(effective_sample_size(x).min() for x in draws)
-    print(mcmc.get_extra_fields()["num_steps"].sum() / least)
     assert mcmc.get_extra_fields()["num_steps"].sum() / least < 60

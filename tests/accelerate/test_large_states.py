@@ -48,7 +48,8 @@ def test_a_sampled_state_is_still_smoothed_and_scored_exactly(fast):
     assert "x: whiten" in text and "its state has size 3" in text and "would take longer" in text
     for draws in {"scale": np.array([0.4])}, {"scale": np.array([0.4]), "x": np.ones((1, 8))}:
         smoothed = sf.smooth(fast, {name: x[0] for name, x in draws.items()})["x"]
-        assert_allclose(smoothed.mean, np.ravel(dense.moments(False)["x"][0]), atol=1e-4)
+        expected = np.hstack(list(dense.moments(False)["x"].values()))
+        assert_allclose(smoothed, expected, atol=1e-4)
         terms = sf.Posterior(fast, draws).log_likelihood(given="past")["y"]
         assert_allclose(np.nansum(terms), dense.log_density(), rtol=1e-4)
 

@@ -46,10 +46,10 @@ def test_given_their_weights_shocks_are_integrated_out():
 
 
 @pytest.mark.parametrize("shock", [HEAVY, dist.Normal], ids=["both", "noise alone"])
-def test_noise_has_a_weight_wherever_it_is_observed(shock):
+def test_noise_is_normal_given_its_weights_too(shock):
     fast = sf.accelerate(partial(walk, shock, HEAVY, infer={"accelerate": "marginalize"}))
-    point, expected = {"y_weight_packed": np.log(NOISE[SEEN])}, np.log(NOISE[SEEN]).sum()
-    expected += WEIGHT.logpdf(NOISE[SEEN]).sum() + evidence(SHOCKS if shock is HEAVY else 1, NOISE)
+    point = {"y_weight": NOISE}
+    expected = WEIGHT.logpdf(NOISE).sum() + evidence(SHOCKS if shock is HEAVY else 1, NOISE)
     if shock is HEAVY:
         point, expected = point | {"x_weight": SHOCKS}, expected + WEIGHT.logpdf(SHOCKS).sum()
     assert_allclose(log_density(fast, (), {}, point)[0], expected, rtol=1e-5)

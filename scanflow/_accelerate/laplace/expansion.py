@@ -125,6 +125,7 @@ class Expansion:
                 )
             changes = [(products + x * pooled) / (squares + x) for x in (1e-6, _FAINT**2)]
             found[:, i] = np.log1p(np.clip(changes, -0.5, 1)) / step
+        found *= self.factor.blocks[rank].places >= 0
         return found[0], found[1]
 
     def is_moved_by(self, name: str) -> bool:
