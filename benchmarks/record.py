@@ -11,7 +11,7 @@ from benchmarks import table
 RESULTS = Path(__file__).with_name("results.csv")
 PLOT = Path(__file__).parents[1] / "docs" / "figures" / "advantage.png"
 PANELS = {
-    "Cold start to 400 effective samples": ("whole-fit ",),
+    "Cold start to 400 effective samples": ("job-fit ", "whole-fit "),
     "Effective samples a second, once compiled": ("sampling ",),
     "One gradient": (
         "gradient kalman ",

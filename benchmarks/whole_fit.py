@@ -32,7 +32,7 @@ class Job(NamedTuple):
 
     model: Callable
     data: tuple[Any, ...]
-    path: str | None = None
+    path: str | tuple[str, ...] | None = None
     init_strategy: Callable = init_to_uniform
 
 
@@ -117,15 +117,19 @@ def _medians(field, contenders):
 
 
 def _once(contenders):
-    """With one seed, for peers that take minutes. The posteriors must agree."""
-    runs = [_run(*contender, 0) for contender in contenders]
-    names = sorted(set.intersection(*(set(run["estimates"]) for run in runs)))
-    agreement.same_means([np.hstack([run["estimates"][name] for name in names]) for run in runs])
-    return [run["cold"] for run in runs]
+    """With one seed, for peers that take minutes."""
+    return [_run(*contender, 0)["cold"] for contender in contenders]
+
+
+def _checked_once(contenders):
+    runs = [_run(*contender, 0)["estimates"] for contender in contenders]
+    names = sorted(set.intersection(*map(set, runs)))
+    agreement.same_means([np.hstack([run[name] for name in names]) for run in runs])
+    return _once(contenders)
 
 
 COLD, SECOND = (Measure(partial(_medians, x), show_seconds) for x in ("cold", "second"))
-ONCE = Measure(_once, show_seconds)
+ONCE, CHECKED_ONCE = (Measure(x, show_seconds) for x in (_once, _checked_once))
 
 if __name__ == "__main__":
     print(json.dumps(_measured(*json.loads(sys.argv[1]))))

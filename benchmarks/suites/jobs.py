@@ -2,7 +2,7 @@
 
 import time
 import tracemalloc
-from functools import cache
+from functools import cache, partial
 
 import jax
 
@@ -10,6 +10,7 @@ import scanflow as sf
 from benchmarks import everyday, whole_fit
 from benchmarks.measures import show_seconds
 from benchmarks.rows import Measure, Peer, Row
+from benchmarks.suites import whitened
 from benchmarks.whole_fit import ACCELERATED, OURS, Job
 
 EXPERT, AS_WRITTEN = "NumPyro by an expert", "the loop as written"
@@ -22,6 +23,9 @@ GROWN = {
 
 
 def job(case, form):
+    if case in whitened.CASES:
+        model = partial(whitened.CASES[case][0](), "ours")
+        return Job(lambda _: model(), (None,), ("x", "level", "slope"))
     model = everyday.JOBS[case]()[form == EXPERT]
     return Job(lambda _: model(), (None,), None if form == OURS else "x")
 
@@ -47,11 +51,11 @@ MEMORY = Measure(lambda all_: [_search(*x)[1] for x in all_], lambda x: f"{x / 1
 
 def rows(full):
     for case in everyday.JOBS if full else ():
-        ours, expert, fast, slow = (
-            (__name__, case, form) for form in (OURS, EXPERT, ACCELERATED, AS_WRITTEN)
-        )
-        yield Row(f"job-fit {case}", whole_fit.ONCE, ours, {EXPERT: Peer(expert, 1 / 1.5)})
-        yield Row(f"job-stock-nuts {case}", whole_fit.ONCE, fast, {AS_WRITTEN: Peer(slow, 1.3)})
+        peers = {EXPERT: Peer((__name__, case, EXPERT), 1 / 1.5)}
+        yield Row(f"job-fit {case}", whole_fit.CHECKED_ONCE, (__name__, case, OURS), peers)
+    for case in (*everyday.JOBS, *whitened.CASES) if full else ():
+        peers = {AS_WRITTEN: Peer((__name__, case, AS_WRITTEN), 1.3)}
+        yield Row(f"stock-nuts {case}", whole_fit.ONCE, (__name__, case, ACCELERATED), peers)
     for label, (case, sizes) in GROWN.items() if full else ():
         for name, measure in {"time": TIME, "memory": MEMORY}.items():
             peers = {"a tenth of the size": Peer((case,), 10)}

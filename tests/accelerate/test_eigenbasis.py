@@ -156,7 +156,7 @@ def test_the_density_is_the_models_times_the_jacobian(case, float64):
 
 @pytest.mark.slow
 def test_windows_bound_the_size_of_a_basis_and_keep_the_density(float64):
-    model = partial(series, dist.Laplace, length=11)
+    model = partial(series, dist.Laplace, lambda x: x / 1.5, length=11)
     with tuned(most_basis_entries=0, shortest_window=5):
         basis = (fast := sf.accelerate(demanded(model))).plan.eigenbasis
     assert max(stage.basis.shape[1] for stage in basis.stages) == 4
