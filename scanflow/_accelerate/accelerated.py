@@ -102,6 +102,11 @@ def run(
             names[name] = site["name"]
             if site["value"] is fn.drawn:
                 continue
+            if method == "whiten" and (site["scale"] is not None or site["fn"].batch_shape):
+                raise ValueError(
+                    f"site '{name}' is whitened, and here it is scaled or masked, which would "
+                    "change its Jacobian too. Apply the handler to the model, and accelerate that."
+                )
             given[name] = jnp.asarray(site["value"])
             if given[name].shape != fn.shape():
                 raise ValueError(

@@ -2,6 +2,7 @@
 
 import math
 
+from scanflow._accelerate.accelerated import SUFFIXES
 from scanflow._chains import kinds
 from scanflow._chains.integrated import DEPENDS_ON_SUM
 from scanflow._chains.planned import PlannedChain
@@ -64,6 +65,8 @@ def obstacle(info: ModelInfo, name: str, method: Method, is_weighted: bool = Fal
         return "it is scaled or subsampled"
     if method == "marginalize":
         return None
+    if taken := info.sites.keys() & {name + SUFFIXES[method], name + SUFFIXES["pack"]}:
+        return f"the model has a site '{min(taken)}' of its own"
     if method == "whiten" and site.has_mask:
         return "it is masked, or fills in parts of events"
     if name in info.deciders:

@@ -26,7 +26,7 @@ from scanflow._accelerate.accelerated import Accelerated, try_plan, with_valuele
 from scanflow._accelerate.arguments import Arguments, data_in, state_of
 from scanflow._accelerate.eligibility import FEW_EFFECTS, is_effect, is_series, size_of
 from scanflow._accelerate.laplace.costs import costs, informed_directions
-from scanflow._accelerate.laplace.energy import Energy
+from scanflow._accelerate.laplace.energy import Energy, Unreached
 from scanflow._accelerate.laplace.expansion import Expansion
 from scanflow._accelerate.laplace.search import find_anchor
 from scanflow._accelerate.verdicts import Verdicts
@@ -233,6 +233,7 @@ class _Planner:
             name
             for name, x in sites.items()
             if x.families == {"StudentT"} and is_series(x) and not (x.has_mask or x.is_scaled)
+            if name + WEIGHT not in sites
             if x.kind == "observed" or self.verdicts.requests.get(name) in (None, "marginalize")
         }
         is_asked = "marginalize" in self.verdicts.requests.values()
@@ -309,6 +310,10 @@ class _Planner:
                 is_worth_it = min(cost) < cost.as_written / _WORTH_CHANGING
                 if is_worth_it or self.verdicts.any_demands(names):
                     return self._adopt(expansion, cost.non_centred <= cost.eigenbasis)
+        except Unreached as error:
+            self.verdicts.refuse(error.args, "whiten", "it is inside NumPyro's own control flow")
+            rest = [name for name in names if name not in error.args]
+            return self._whiten_jointly(rest) if rest else None
         except _NoDerivatives as error:
             reason = f"the search needs derivatives that JAX lacks ({error})"
         except np.linalg.LinAlgError:

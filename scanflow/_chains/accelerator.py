@@ -25,7 +25,8 @@ from scanflow._goal import Method
 from scanflow._ir.trees import extend_to
 from scanflow._sites.layers import Wrapper
 from scanflow._sites.location_scale import location_scale
-from scanflow._sites.record import NOTES, Site, notes_of
+from scanflow._sites.masked import has_mask
+from scanflow._sites.record import NOTES, Site, clear_sample_shape, notes_of
 from scanflow._trace import given
 from scanflow._trace.assumptions import Retrace
 from scanflow._trace.frame import FRAMES, Context, Frame, StepHandler, current_mode
@@ -178,8 +179,8 @@ class Accelerator(StepHandler):
             self._require_no_coordinates(notes.label)
             return
         label, plan = notes.label, self.plan
-        if label in plan.non_centred and not location_scale(msg["fn"]):
-            self.findings.refusals[label] = "it is not location-scale"
+        if label in plan.non_centred and (has_mask(msg["fn"]) or not location_scale(msg["fn"])):
+            self.findings.refusals[label] = "it is masked, or not location-scale"
             self._require_no_coordinates(label)
             return
         method = "pack" if label in plan.eigenbasis.paths or label in plan.non_centred else method
@@ -245,6 +246,7 @@ class Accelerator(StepHandler):
             if form and name in self.plan.as_normal:
                 msg["fn"] = _Replaced(fn, by_entry(form.as_normal().log_prob(value)) + log_det)
         notes_of(msg).unmasked_fn = msg["fn"]
+        clear_sample_shape(msg)
 
     def postprocess_message(self, msg: Message) -> None:
         """Raise if a site ran without its planned method, and the result would be misleading."""

@@ -9,15 +9,18 @@ from collections.abc import Container
 import jax.numpy as jnp
 import numpyro
 from numpyro import distributions as dist
+from numpyro.distributions import Distribution
 
 from scanflow._compat.numpyro_internals import Message
-from scanflow._sites.layers import unwrapped
+from scanflow._sites.gaps import Marginal
+from scanflow._sites.layers import is_masked_off, is_wrapper, unwrapped
 from scanflow._sites.masked import has_mask
-from scanflow._sites.record import full_shape
+from scanflow._sites.record import clear_sample_shape, full_shape, notes_of
 from scanflow._trace.frame import Frame, StepHandler
+from scanflow._types import Array
 
 WEIGHT = "_weight"
-_NAME = "_scanflow_weight"  # the key in a weight's `infer` that holds its name
+_OWNER = "_scanflow_weighted"  # the key, in a weight's `infer` and then its message, of its site
 
 
 class Weighted(StepHandler):
@@ -31,11 +34,34 @@ class Weighted(StepHandler):
         if msg["type"] != "sample":
             return
         # A weight passes through the handlers inside this one too, and a `scope` renames it again.
-        msg["name"] = msg["infer"].pop(_NAME, msg["name"])
-        fn, core = msg["fn"], unwrapped(msg["fn"])
-        if msg["name"] not in self._names or type(core) is not dist.StudentT or has_mask(fn):
+        if owner := msg["infer"].pop(_OWNER, None):
+            msg["name"], msg[_OWNER] = owner + WEIGHT, owner
+        name, fn, core = msg["name"], msg["fn"], unwrapped(msg["fn"])
+        if name not in self._names or type(core) is not dist.StudentT or has_mask(fn):
             return
-        name, law = msg["name"] + WEIGHT, dist.Gamma(core.df / 2, core.df / 2)
-        law = law.expand(full_shape(msg)).to_event(fn.event_dim)
-        weights = numpyro.sample(name, law, infer={_NAME: name})
-        msg["fn"] = dist.Normal(core.loc, core.scale / jnp.sqrt(weights)).to_event(fn.event_dim)
+        law = dist.Gamma(core.df / 2, core.df / 2).expand(full_shape(msg)).to_event(fn.event_dim)
+        msg["fn"] = _as_normal(fn, numpyro.sample(name + WEIGHT, law, infer={_OWNER: name}))
+        clear_sample_shape(msg)
+
+    def postprocess_message(self, msg: Message) -> None:
+        if _OWNER not in msg:
+            return
+        if msg["scale"] is not None:
+            raise ValueError(
+                f"site '{msg[_OWNER]}' is scaled, so it is no longer normal given its weights. "
+                "Apply the handler to the model, and accelerate that."
+            )
+        if is_masked_off(msg["fn"]) and (msg["is_observed"] or notes_of(msg).is_supplied):
+            raise ValueError(
+                f"the weights of '{msg[_OWNER]}' stand for a series only together with the data, "
+                "which Predictive and `mask` hide. To forecast or replicate, use sf.Posterior."
+            )
+
+
+def _as_normal(fn: Distribution, weights: Array) -> Distribution:
+    """Replace the Student t inside `fn`, keeping its events and its gaps."""
+    if not is_wrapper(fn):
+        return dist.Normal(fn.loc, fn.scale / jnp.sqrt(weights))
+    normal = _as_normal(fn.base_dist, weights)
+    normal = normal.to_event(fn.event_dim - normal.event_dim)
+    return Marginal(normal, fn.missing) if isinstance(fn, Marginal) else normal

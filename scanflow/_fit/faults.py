@@ -91,6 +91,11 @@ def refuse(target: Target, given: Values, position: np.ndarray) -> NoReturn:
             ~jnp.isfinite(part),
         )
     flags.raise_first()
+    if target.info.has_marginalised_sites and not target.is_summed:
+        raise ValueError(
+            "sf.fit found no start: the density is not finite once its series are integrated out, "
+            "as happens if `exp` overflows in a step. Rescale it, or pass `accelerate=False`."
+        )
     raise ValueError(
         "sf.fit found no start: no value of the discrete latents explains the data at any point "
         "that it tried. Check the data against the model's zero probabilities, or give `init`."

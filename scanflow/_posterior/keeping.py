@@ -13,7 +13,7 @@ from scanflow._ir.marks import mark
 from scanflow._sites.gaps import Marginal, as_support_type, complete, has_marginals
 from scanflow._sites.layers import reads_nan, require_sampler, unwrapped, with_event_axes
 from scanflow._sites.masked import masked_entries
-from scanflow._sites.record import Notes, full_shape, is_factor, notes_of
+from scanflow._sites.record import Notes, clear_sample_shape, full_shape, is_factor, notes_of
 from scanflow._trace import given
 from scanflow._trace.frame import FRAMES, Frame, StepHandler, both, whole_series
 from scanflow._trace.proxies import planned_shape
@@ -75,8 +75,7 @@ class Keep(StepHandler):
         data, batch_shape = msg["value"], shape[: len(shape) - msg["fn"].event_dim]
         if self.is_forecast:
             self._note_data(msg, notes, loops)
-        if msg["kwargs"].get("sample_shape"):  # copied only if needed: `do` shares this dict
-            msg["kwargs"] = {**msg["kwargs"], "sample_shape": ()}
+        clear_sample_shape(msg)
         fn = msg["fn"] = msg["fn"].expand(batch_shape)
         if not self.is_forecast and notes.present is not None and fn.support.is_discrete:
             # Only discrete sites need this: a float drawn with NaN parameters is NaN by itself.

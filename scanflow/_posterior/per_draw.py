@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from numpyro import handlers
 
 from scanflow._chains.terms import DRAW, LOG_DENSITY, PROBABILITY
+from scanflow._chains.weights import WEIGHT
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import Goal, QueryKind
 from scanflow._ir.trees import extend_to, is_float
@@ -66,14 +67,15 @@ class Fit(NamedTuple):
             self.given(draw, key)()
         return _sites_of(trace), Flags.of(run)
 
+    def hidden_paths(self, key: Key, model: Model) -> Draw:
+        """Draw the sites that are summed or integrated out from their posterior."""
+        return self.hidden.paths(run_query(model, self.hidden, "draw", key, MARGINALISED)[0])
+
     def trace(self, key: Key, draw: Draw) -> tuple[Trace, Flags]:
         """Draw the hidden sites from their posterior, and trace the model as written with them."""
         states_key, key = jax.random.split(key)
         if self.hidden.choices or self.hidden.info.has_marginalised_sites:
-            results, _ = run_query(
-                self.given(draw, key), self.hidden, "draw", states_key, MARGINALISED
-            )
-            draw = draw | self.hidden.paths(results)
+            draw = draw | self.hidden_paths(states_key, self.given(draw, key))
         trace, flags = self.as_written(key, draw)
         for name, density in densities(trace).items():
             _add_nan_densities(flags, name, jnp.isnan(density) & live(trace[name]))
@@ -238,8 +240,14 @@ def pointwise(fit: Fit, query: QueryKind, key: Key, draw: Draw) -> DrawResult:
         if is_draw and _is_data(site):
             require_sampler(site["name"], site["fn"])
 
+    goal, info = MARGINALISED, fit.hidden.info
+    if info.has_marginalised_sites and any(x + WEIGHT in draw for x in info.of_kind("observed")):
+        # An observation's weight was inferred from it, and would foretell an outlier.
+        states_key, key = jax.random.split(key)
+        paths = fit.hidden_paths(states_key, fit.given(draw, key))
+        goal, draw = AS_WRITTEN, draw | {n: x for n, x in paths.items() if n not in info.latents}
     model = handlers.substitute(fit.given(draw, key), substitute_fn=check)
-    found, flags = run_query(model, fit.hidden, query, key, MARGINALISED)
+    found, flags = run_query(model, fit.hidden, query, key, goal)
     scored = fit.hidden.info.of_kind(*["observed"] if is_draw else ["observed", "factor"])
     for name, results in found.items():
         if name not in scored:

@@ -8,6 +8,7 @@ from numpyro.distributions import Distribution, transforms
 from numpyro.distributions.transforms import Transform
 
 from scanflow._sites.layers import unwrapped
+from scanflow._sites.masked import has_mask
 from scanflow._types import Array
 
 _UNIVARIATE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic, dist.Gumbel)
@@ -49,7 +50,9 @@ class LocationScale(NamedTuple):
 def location_scale(fn: Distribution) -> LocationScale | None:
     """Subclasses do not count, as they may have another density."""
     core, bijections = unwrapped(fn), []
-    if type(core) in (dist.TransformedDistribution, dist.LogNormal):
+    if type(core) in (dist.TransformedDistribution, dist.LogNormal) and not has_mask(
+        core.base_dist
+    ):
         core, bijections = unwrapped(core.base_dist), core.transforms
     is_known = type(core) in (*_UNIVARIATE, dist.MultivariateNormal)
     if is_known and all(type(x) in _BIJECTIONS for x in bijections):

@@ -245,6 +245,12 @@ def is_factor(site: Message) -> bool:
     return site["is_observed"] and site["infer"].get("is_auxiliary", False)
 
 
+def clear_sample_shape(message: Message) -> None:
+    """For a site whose new distribution has its whole shape."""
+    if message["kwargs"].get("sample_shape"):  # copied only if needed: `do` shares this dict
+        message["kwargs"] = {**message["kwargs"], "sample_shape": ()}
+
+
 def full_shape(message: Message) -> tuple[int, ...]:
     """The shape of a sample site: that of its distribution and its value, broadcast."""
     shape = message["fn"].shape(message["kwargs"].get("sample_shape", ()))

@@ -9,7 +9,8 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
-from numpyro import handlers, infer, plate, sample
+from numpyro import deterministic, handlers, infer, plate, sample
+from numpyro.contrib import control_flow
 from numpyro.diagnostics import effective_sample_size
 from numpyro.infer.util import initialize_model, log_density
 from scipy import stats
@@ -106,6 +107,12 @@ def effects(noise=0.7, is_noise_late=False, **options):
     sample("y", dist.Normal(effect, noise).expand([3, 14]).to_event(), obs=SCORES)
 
 
+def by_sample_shape():
+    effect = sample("x", dist.Normal(0, scale()), sample_shape=(14,))
+    noise = sample("noise", dist.LogNormal(-1, 0.3), sample_shape=(3, 1))
+    sample("y", dist.Normal(effect, noise), obs=SCORES)
+
+
 def shares(x, sd):
     law = dist.Normal(jax.scipy.special.logit(x), sd)
     return dist.TransformedDistribution(law, dist.transforms.SigmoidTransform())
@@ -124,6 +131,7 @@ CASES = {
     "ragged by plate": (partial(ragged, "plate"), BASIS),
     "a parameter after the effects": (partial(effects, is_noise_late=True), BASIS),
     "effects that the data barely inform": (partial(effects, 30.0), SHOCKS),
+    "by sample_shape": (by_sample_shape, BASIS),
     "ragged by map": (partial(ragged, "map"), BASIS),
     "coupled members": (coupled, BASIS),
     "written as shocks": (shocks, BASIS),
@@ -208,6 +216,35 @@ def test_handlers_around_whitened_effects(fast_effects):
     start = infer.init_to_value(values={"x": x})
     with pytest.raises(ValueError, match="'x' is whitened.*'x_white'"):
         initialize_model(KEY, fast_effects, init_strategy=start)
+
+
+def test_a_scale_or_a_mask_that_accelerate_did_not_see_is_refused(fast_effects):
+    point, some = {"mean": 0.3, "sd": 0.8, "x_white": np.zeros(14)}, np.arange(14) < 9
+    for model in handlers.scale(fast_effects, 0.3), handlers.mask(fast_effects, some):
+        with pytest.raises(ValueError, match="'x' is whitened.*scaled or masked"):
+            log_density(model, (), {}, point)
+
+    def masked(mask):
+        sample(
+            "y", dist.Normal(sample("x", dist.Normal(np.zeros(14), scale()).mask(mask)), 9), obs=0
+        )
+
+    with pytest.raises(ValueError, match="'x' cannot be recovered.*masked"):
+        log_density(sf.accelerate(masked, True), (some,), {}, point)
+
+
+def test_sites_that_cannot_have_coordinates_leave_the_others_theirs():
+    def model():
+        effects()
+        sd = scale("other")
+        deterministic("own_white", sample("own", dist.Normal(np.zeros(2), sd)) / sd)
+        flat = dist.Normal(np.zeros(2), sd).mask(np.array([True, False]))
+        sample("flat", dist.TransformedDistribution(flat, dist.transforms.SigmoidTransform()))
+        control_flow.scan(lambda x, _: (sample("walk", dist.Normal(x, sd)), None), 0.0, None, 3)
+
+    text = str(sf.explain(fast := sf.accelerate(model)))
+    assert "has a site 'own_white'" in text and "NumPyro's own control flow" in text
+    assert {"x_white", "own", "flat", "walk"} <= set(initialize_model(KEY, fast).param_info.z)
 
 
 def test_the_prior_of_whitened_effects_is_the_models(fast_effects):

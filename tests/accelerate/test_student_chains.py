@@ -7,7 +7,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
-from numpyro import handlers, plate, sample
+from numpyro import handlers, infer, plate, sample
 from numpyro.infer.util import log_density
 from scipy import stats
 from support.posteriors import assert_moments
@@ -71,6 +71,39 @@ def test_a_ragged_panel_has_weights_for_its_live_entries():
     found = log_density(sf.accelerate(model), (), {}, {"x_weight_packed": np.log(weights)})[0]
     expected = evidence(NOISE[:2], 1, Y[:2]) + evidence(SHOCKS, 1)
     assert_allclose(found, expected + (WEIGHT.logpdf(weights) + np.log(weights)).sum(), rtol=1e-5)
+
+
+def test_a_sample_shape_and_a_gap_in_part_of_an_event():
+    def model():
+        def step(levels, y):
+            levels += sample("x", HEAVY(0, 0.3), sample_shape=(2,))
+            sf.observe("y", HEAVY(levels, 0.5).to_event(), y)
+            return levels, None
+
+        sf.scan(step, np.zeros(2), np.c_[Y, Y[::-1]])
+
+    weights = np.c_[SHOCKS, NOISE]
+    point = {"x_weight": weights, "y_weight": weights[:, ::-1]}
+    expected = evidence(SHOCKS, NOISE) + evidence(NOISE, SHOCKS, Y[::-1])
+    expected += 2 * WEIGHT.logpdf(weights).sum()
+    assert_allclose(log_density(sf.accelerate(model), (), {}, point)[0], expected, rtol=1e-5)
+
+
+def test_a_fitted_weight_does_not_foretell_its_outlier():
+    model = partial(walk, noise=HEAVY, y=np.array([0.0, 6.0]))
+    fast = sf.accelerate(model)
+    draws = {"x_weight": np.full((1, 2), 1e6), "y_weight": np.array([[1, 0.01]])}  # so x is 0
+    terms = sf.Posterior(fast, draws).log_likelihood()["y"]
+    assert_allclose(terms[0], stats.t.logpdf([0, 6], 4, 0, 0.5), atol=2e-3)
+    with pytest.raises(ValueError, match="weights of 'x'.*sf.Posterior"):
+        infer.Predictive(fast, draws)(jax.random.key(0))
+    with pytest.raises(ValueError, match="'x' is scaled"):
+        log_density(handlers.scale(fast, 2.0), (), {}, {n: x[0] for n, x in draws.items()})
+
+
+def test_a_site_whose_weights_name_is_taken_is_not_marginalised():
+    text = str(sf.explain(sf.accelerate(lambda: (sample("x_weight", dist.Beta(2, 2)), walk()))))
+    assert "x: whiten" in text
 
 
 def test_draws_of_the_series_itself_need_no_weights():

@@ -29,6 +29,10 @@ MOST_FOLLOWED = 48  # coordinates of parameters; each adds a little to the cost 
 MOST_PARTS = 4  # an event of up to this size has a stage for each element
 
 
+class Unreached(Exception):
+    """The sites in `args` did not take their values from their coordinates."""
+
+
 class Part(NamedTuple):
     """The coordinates of one stage. A *member* is whatever tells apart those of one step."""
 
@@ -99,7 +103,10 @@ class Energy:
             whole, _, trace = density.potential(
                 self._model, self.layout.split(point), self._plate_rank
             )
-            priors = jnp.stack([-trace[name]["fn"].density for name in self._packed])
+            densities = [trace[name]["fn"].density for name in self._packed]
+            if unreached := [n for n, x in zip(self.names, densities, strict=True) if x is None]:
+                raise Unreached(*unreached)
+            priors = -jnp.stack(densities)
             return weights[-1] * whole + ((weights[:-1] - weights[-1]) * priors).sum()
 
         (value, slope), (_, product) = jax.jvp(jax.value_and_grad(energy), (point,), (tangent,))
