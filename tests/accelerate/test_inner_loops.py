@@ -57,7 +57,7 @@ def days(m, scale, observe):
 def test_terms_and_one_step_draws_are_given_the_past(observe):
     truth = Dense(partial(days, observe=observe), 2.0)
     fast = sf.accelerate(partial(days, Normals(), 2.0, observe))
-    assert fast.verdicts == {"level": "marginalize"}
+    assert fast.plan.methods == {"level": "marginalize"}
     found = sf.Posterior(fast, {}).log_likelihood()
     for site, terms in truth.terms("past").items():
         assert_allclose([found[site][0, *at] for at in terms], list(terms.values()), atol=1e-4)

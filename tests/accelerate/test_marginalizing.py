@@ -395,7 +395,7 @@ def with_a_short_series():
         ),
         (series(lambda x, y: sf.break_if(x > y), accelerate="marginalize"), "decides an exit"),
         (series(switching, accelerate="marginalize"), "discrete latent"),
-        (series(normal, dist.Cauchy, accelerate="whiten"), "Cauchy"),
+        (series(normal, lambda x: dist.Uniform(x, x + 1), accelerate="whiten"), "Uniform"),
         (series(normal, accelerate="kalman"), "must be False or one of"),
         (read_afterwards, "'total' reads the loop's outputs"),
         (read_by_a_scale, "'weighted' reads the loop's outputs"),

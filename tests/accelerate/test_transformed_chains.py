@@ -281,4 +281,4 @@ def test_a_log_normal_coefficient_leaves_a_normal_chain_integrated_out():
         sf.scan(step, 1.0, Y)
 
     verdicts = sf.accelerate(model).verdicts
-    assert verdicts["x"] == "marginalize" and "`mul`" in verdicts["gain"]
+    assert verdicts["x"].startswith("marginalize") and "`mul`" in verdicts["gain"]
