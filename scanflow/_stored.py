@@ -43,8 +43,8 @@ def restore(format: int, kind: str, data: dict[str, Any], subclass: type | None 
         )
     if kind == "Accelerated":
         anchors = {name: Anchor(*path) for name, path in data["plan"]["anchors"].items()}
-        parameters, paths, stages, corrections = data["plan"].get("eigenbasis", NO_BASIS)
-        basis = Eigenbasis(parameters, paths, [Stage(*stage) for stage in stages], corrections)
+        basis = Eigenbasis(*data["plan"].get("eigenbasis", NO_BASIS))
+        basis = basis._replace(stages=[Stage(*stage) for stage in basis.stages])
         plan = Acceleration(**data["plan"] | {"anchors": anchors, "eigenbasis": basis})
         fast = Accelerated(data["model"], plan, data["verdicts"], data["data"])
         fast.filtered = data.get("filtered")

@@ -4,18 +4,19 @@ The sites' unconstrained values are divided into *stages*, and each stage into *
 member's series. A block's precision, given the earlier stages and with the later ones integrated
 out, has two *terms*: that of its own prior, and the rest. Both are diagonal in the block's `basis`.
 
-The other latents, the *parameters*, stand at an offset t from the anchor. Each direction of the
-basis then has a normal law, from the two terms k:
+The other latents, the *parameters*, stand at an offset t from the anchor. Most effects of a log
+scale level off as it moves away, so u is tanh(t) for those, and t for the others. Each direction of
+the basis then has a normal law, from the two terms k:
 
-    gain[k]   = exp(exponents[k] . t)
+    gain[k]   = exp(exponents[k] . (u, t - u))
     precision = sum of gain[k] * shares[k]
-    mean      = sum of gain[k] * (forces[k] . (1, t) + couplings[k] @ earlier) / precision
-    values    = path . (1, t) + basis @ (mean + z / sqrt(precision))
+    mean      = sum of gain[k] * (forces[k] . (1, u) + couplings[k] @ earlier) / precision
+    values    = path . (1, u) + basis @ (mean + z / sqrt(precision))
 
-That is exact for a normal model in which t holds locations and the logs of scales, so it centres
-just the directions that the data inform, however small a scale gets. It follows anything else, such
-as an autoregressive coefficient, to first order. What ties a stage's blocks to each other is left
-to a fixed correction of z in a few directions.
+That is exact for a normal model with one stage in which t holds locations and log scales, so it
+centres just the directions that the data inform, however small a scale gets. It follows anything
+else, such as an autoregressive coefficient, to first order. What ties a stage's blocks to each
+other is left to a fixed correction of z in a few directions.
 
 A stage reads only the parameters that were sampled before it, and earlier stages. So the map is
 triangular, and a bijection with a known Jacobian whatever the numbers are.
@@ -47,7 +48,7 @@ class Stage(NamedTuple):
     basis: np.ndarray  # (b, l, l)
     log_det: np.ndarray  # of all the bases
     shares: np.ndarray  # (k, b, l)
-    exponents: np.ndarray  # (p, k, b, l)
+    exponents: np.ndarray  # (2 p, k, b, l)
     forces: np.ndarray  # (1 + p, k, b, l)
     # Each is a term, the `(b, s)` indices of what it reads of the earlier stages' joined blocks,
     # and a matrix with a row for each of a block's first directions.
@@ -62,9 +63,10 @@ class Eigenbasis(NamedTuple):
     stages: list[Stage]
     # For each site, orthonormal rows, and the factors by which z is first stretched along them.
     corrections: Mapping[str, tuple[np.ndarray, np.ndarray]]
+    are_scales: np.ndarray  # (p,): which parameters are log scales
 
 
-NO_BASIS = Eigenbasis({}, {}, [], {})
+NO_BASIS = Eigenbasis({}, {}, [], {}, np.zeros(0, bool))
 
 
 class Transport:
@@ -93,11 +95,13 @@ class Transport:
             self.values[site], self.log_dets[site], self._deviations = found
 
     def _offsets(self) -> Array:
-        """(1, t). A parameter that has not been sampled yet counts as being at the anchor."""
+        """(1, u, t - u). A parameter that has not been sampled yet counts as being at the anchor."""
         seen = {n: biject_to(support).inv(x) for n, (x, support) in self._parameters.items()}
         seen |= self._coordinates  # those of a packed parameter are known before its site
         parts = [jnp.ravel(seen.get(name, x) - x) for name, x in self._basis.parameters.items()]
-        return jnp.concatenate([jnp.ones(1), *parts]).clip(-_LARGEST_OFFSET, _LARGEST_OFFSET)
+        t = jnp.concatenate([jnp.zeros(0), *parts]).clip(-_LARGEST_OFFSET, _LARGEST_OFFSET)
+        u = jnp.where(self._basis.are_scales, jnp.tanh(t), t)
+        return jnp.concatenate([jnp.ones(1), u, t - u])
 
     def _mapped(self, site: str) -> tuple[Array, Array, list[Array]]:
         path, offsets = self._basis.paths[site], self._offsets()
@@ -135,8 +139,9 @@ def _apply(stage: Stage, offsets: Array, z: Array, earlier: list[Array]) -> tupl
 
 
 def _linear(offsets: Array, table: np.ndarray) -> Array:
+    """The sum of the table's rows, weighted by as many of the offsets."""
     rows = table.reshape(len(table), math.prod(table.shape[1:]))
-    return jnp.matmul(offsets, rows, precision="highest").reshape(table.shape[1:])
+    return jnp.matmul(offsets[: len(table)], rows, precision="highest").reshape(table.shape[1:])
 
 
 def _times(matrices: np.ndarray, vectors: Array) -> Array:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from scanflow._accelerate.laplace.expansion import Expansion
-from scanflow._accelerate.laplace.search import positive_root
 
 _POWER_STEPS = 8
 _DIFFUSION = 0.75  # between 1/2, for a correlation that one trajectory crosses, and 1, for a funnel
@@ -34,8 +33,7 @@ def costs(expansion: Expansion) -> Costs:
     widest = _largest_eigenvalue(
         lambda x: spread * factor.times(factor.transposed_times(spread * x)), noise
     )
-    variances = (np.linalg.inv(positive_root(expansion.hessian)) ** 2).sum(1)
-    funnel = (expansion.stiffness * variances).max(initial=1)
+    funnel = (expansion.stiffness * expansion.variances).max(initial=1)
     # A prior that is not linear is narrower at a typical draw than at the mode. Shocks avoid that.
     draw = expansion.point + factor.times(noise)[:, 0]
     priors = energy.total - energy.only(-1)

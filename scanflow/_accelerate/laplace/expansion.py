@@ -19,6 +19,8 @@ _WEAK = 0.05  # a pull on one direction, in its standard deviations, that is not
 _LONGEST_STEP = 0.05  # of a parameter, for a finite difference
 # A term with a smaller share of a direction is taken to change as its whole block does.
 _FAINT = 0.1
+_NEARLY_TWO = 1.5  # the size of the exponent of a log scale
+_MOST_INDIRECT = 0.1  # a change in log curvature, for one standard deviation of a parameter
 
 
 class Expansion:
@@ -47,12 +49,12 @@ class Expansion:
         self.exponents = []
         self.are_scales, self.has_fixed_scales = np.zeros(energy.followed, bool), False
         for rank, blocks in enumerate(factor.blocks):
-            measured, exponents = self._exponents(rank)
+            measured, exponents = self._exponents(rank, self.tangents)
             self.exponents.append(exponents)
             share, own, rest = blocks.own_share, exponents[:, 0], exponents[:, 1]
             self.gradient += (measured * [share, 1 - share]).sum((1, 2, 3)) / 2
             self.stiffness += (share * own**2 + (1 - share) * rest**2).sum((1, 2)) / 2
-            are_own = np.median(own[:, blocks.places >= 0], 1) < -1.5  # it is -2 for a log scale
+            are_own = np.median(own[:, blocks.places >= 0], 1) < -_NEARLY_TWO
             self.are_scales |= are_own
             misfits = np.abs(measured[are_own, 0] + 2) * share
             self.has_fixed_scales |= bool((misfits > 0.05).any())
@@ -99,10 +101,11 @@ class Expansion:
         )
         return self._by_term(self.factor.blocks[rank], own, total)
 
-    def _exponents(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    def _exponents(self, rank: int, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Regress the curvature after a small move of each parameter on that before it.
 
-        The first result is as measured. The second is shrunk, and is safer to extrapolate.
+        `moves` has a column for each parameter. The first result is as measured. The second is
+        shrunk, and is safer to extrapolate.
         """
         probes, indices = np.zeros_like(self._signs), self.energy.parts[rank].indices
         probes[indices] = self._signs[indices]
@@ -111,7 +114,7 @@ class Expansion:
         squares = (before**2).mean(-1)
         found = np.zeros((2, len(self._steps), *before.shape[:-1]))
         for i, step in enumerate(self._steps):
-            moved = self.point + step * self.tangents[:, i]
+            moved = self.point + step * moves[:, i]
             change = self._products(rank, moved, probes) - before
             products = (change * before).mean(-1)
             pooled = products.sum(-1, keepdims=True) / (squares.sum(-1, keepdims=True) + 1e-8)
@@ -127,6 +130,33 @@ class Expansion:
             found[:, i] = np.log1p(np.clip(changes, -0.5, 1)) / step
         found *= self.factor.blocks[rank].places >= 0
         return found[0], found[1]
+
+    @property
+    def variances(self) -> np.ndarray:
+        """Those of the parameters, under their approximate marginal density."""
+        return (np.linalg.inv(positive_root(self.hessian)) ** 2).sum(1)
+
+    def _scaled_terms(self, rank: int) -> np.ndarray:
+        """For each parameter and each of a part's two terms, whether it is a log scale of that."""
+        is_live = self.factor.blocks[rank].places >= 0
+        return np.abs(np.median(self.exponents[rank][:, :, is_live], -1)) > _NEARLY_TWO
+
+    def _trusted_exponents(self, rank: int) -> np.ndarray:
+        """Limit the second term's exponents to what should hold away from the anchor.
+
+        What a parameter does directly, as the scale of the noise does, holds everywhere. What it
+        does by moving the mode comes from third derivatives, which mislead on a skewed posterior.
+        """
+        exponents, blocks = self.exponents[rank].copy(), self.factor.blocks[rank]
+        limits = _MOST_INDIRECT / np.sqrt(self.variances)[:, None, None]
+        if (np.abs(exponents[:, 1]) > limits).any():
+            direct = self._exponents(rank, np.eye(*self.tangents.shape))[1][:, 1]
+            bounds = np.minimum(direct, 0) - limits, np.maximum(direct, 0) + limits
+            exponents[:, 1] = exponents[:, 1].clip(*bounds)
+        # A curvature that is nearly zero by cancellation has an exponent of any size.
+        is_clear = ((blocks.own_share < 1 - _FAINT) & (blocks.places >= 0)).any(1, keepdims=True)
+        exponents[:, 1] *= is_clear | self._scaled_terms(rank)[:, 1, None, None]
+        return exponents
 
     def is_moved_by(self, name: str) -> bool:
         """Whether the whitened sites' law depends on a parameter at all."""
@@ -153,6 +183,7 @@ class Expansion:
             {name: paths[:, where] for name, where in energy.slices.items()},
             stages,
             {name: self._correction(where) for name, where in energy.slices.items()},
+            np.any([self._scaled_terms(rank) for rank in range(len(stages))], (0, 2)),
         )
         if not all(np.isfinite(x).all() for x in leaves_of(basis, np.ndarray)):
             raise np.linalg.LinAlgError("the eigenbasis is not finite")
@@ -184,7 +215,8 @@ class Expansion:
 
     def _stage(self, rank: int, tangents: np.ndarray, joined: np.ndarray) -> Stage:
         """`joined` gives each earlier coordinate's index among the earlier stages' blocks."""
-        energy, term, exponents = self.energy, self.energy.parts[rank].term, self.exponents[rank]
+        energy, exponents = self.energy, self._trusted_exponents(rank)
+        term = energy.parts[rank].term
         blocks, name = self.factor.blocks[rank], energy.names[term]
         # The Jacobian must be that of the basis as it is stored.
         basis = blocks.basis.astype(energy.dtype)
@@ -207,7 +239,17 @@ class Expansion:
         ]
         places = np.where(blocks.places < 0, -1, blocks.places - energy.slices[name].start)
         log_det, shares, exponents, forces = (np.asarray(x, energy.dtype) for x in arrays)
+        is_lasting = self._scaled_terms(rank)[:, np.minimum(np.arange(len(shares)), 1)]
+        is_lasting[:, 0] = True
+        exponents = np.concatenate([exponents, exponents * is_lasting[..., None, None]])
         return Stage(name, places, basis, log_det, shares, exponents, forces, couplings)
+
+
+def positive_root(matrix: np.ndarray) -> np.ndarray:
+    """A such that A' A is the symmetric part of `matrix`, with its eigenvalues made positive."""
+    scales = np.sqrt(np.abs(np.diag(matrix)) + 1e-20)
+    values, vectors = np.linalg.eigh((matrix + matrix.T) / 2 / np.outer(scales, scales))
+    return np.sqrt(np.maximum(np.abs(values), 1e-8))[:, None] * vectors.T * scales
 
 
 def _for_shocks(

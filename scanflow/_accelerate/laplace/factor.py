@@ -16,7 +16,6 @@ from scanflow._tuning import tuning
 
 _MOST_SOURCES = 1024  # earlier coordinates that one block reads
 _TIE_BREAK = 0.02  # orders the directions that the data leave alone by the prior's own eigenvalues
-_WIDEST = 25.0  # the most that a variance may exceed the prior's, where curvature is negative
 
 
 class Blocks(NamedTuple):
@@ -171,5 +170,6 @@ def _diagonalise(is_live: np.ndarray, *squares: np.ndarray) -> tuple[np.ndarray,
     last = 2 * np.abs(ordering).sum(1).max() + 1  # so that the padding comes last
     basis = root @ np.linalg.eigh(ordering + last * root.mT @ (root * ~is_live[..., None]))[1]
     share = (basis * (own @ basis)).sum(1)
-    basis *= scales / np.sqrt(np.maximum(share / _WIDEST, 1))[:, None]
+    # Where the data's curvature is negative, a direction is made no wider than its prior.
+    basis *= scales / np.sqrt(np.maximum(share, 1))[:, None]
     return basis * (is_live[..., None] & is_live[:, None]), share.clip(0, 1) * is_live

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import optimize
 
 from scanflow._accelerate.laplace.energy import Energy
-from scanflow._accelerate.laplace.expansion import Expansion
+from scanflow._accelerate.laplace.expansion import Expansion, positive_root
 from scanflow._accelerate.laplace.factor import Factor
 from scanflow._accelerate.laplace.sparsity import Sparsity
 
@@ -82,13 +82,6 @@ def _climb(
         else:
             radius, rejections = radius * np.abs(step / radius).max() / 3, rejections + 1
     return merit, best
-
-
-def positive_root(matrix: np.ndarray) -> np.ndarray:
-    """A such that A' A is the symmetric part of `matrix`, with its eigenvalues made positive."""
-    scales = np.sqrt(np.abs(np.diag(matrix)) + 1e-20)
-    values, vectors = np.linalg.eigh((matrix + matrix.T) / 2 / np.outer(scales, scales))
-    return np.sqrt(np.maximum(np.abs(values), 1e-8))[:, None] * vectors.T * scales
 
 
 def _newton_step(expansion: Expansion, radius: np.ndarray) -> tuple[np.ndarray, float]:
