@@ -95,7 +95,7 @@ class Transport:
             self.values[site], self.log_dets[site], self._deviations = found
 
     def _offsets(self) -> Array:
-        """(1, u, t - u). A parameter that has not been sampled yet counts as being at the anchor."""
+        """(1, u, t - u). A parameter that has not been sampled yet is taken at the anchor."""
         seen = {n: biject_to(support).inv(x) for n, (x, support) in self._parameters.items()}
         seen |= self._coordinates  # those of a packed parameter are known before its site
         parts = [jnp.ravel(seen.get(name, x) - x) for name, x in self._basis.parameters.items()]
