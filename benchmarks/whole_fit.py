@@ -18,7 +18,7 @@ from numpyro.infer import MCMC, NUTS, init_to_uniform
 
 import scanflow as sf
 from benchmarks import agreement
-from benchmarks.measures import show_seconds
+from benchmarks.measures import show_seconds, three_digits
 from benchmarks.rows import Measure
 from scanflow._posterior.convergence import bulk_ess
 
@@ -43,7 +43,7 @@ def _with_fit(job, seed):
         if job.path:
             posterior.sample(jax.random.key(seed))[job.path]
         assert posterior.diagnostics.converged
-        yield time.process_time() - start, posterior._by_chain
+        yield time.process_time() - start, posterior._by_chain, None
 
 
 def _with_mcmc(job, seed):
@@ -60,17 +60,16 @@ def _with_mcmc(job, seed):
     runs = []
     for data in job.data:
         start = time.process_time()
-        mcmc.run(jax.random.key(seed), data)
+        mcmc.run(jax.random.key(seed), data, extra_fields=["num_steps"])
         draws = jax.device_get(mcmc.get_samples(group_by_chain=True))
         seconds = time.process_time() - start
         draws = {n: x for n, x in draws.items() if not (job.path and n.startswith(job.path))}
-        runs.append((seconds, draws, data, mcmc.last_state))
-    for seconds, draws, data, last in runs:
+        steps = int(mcmc.get_extra_fields()["num_steps"].sum())
+        runs.append((seconds, draws, data, mcmc.last_state, steps))
+    for seconds, draws, data, last, steps in runs:
         least = min(bulk_ess(x).min() for x in draws.values())
-        yield (
-            seconds + (_seconds_to_top_up(mcmc, least, data, last) if least < ENOUGH else 0),
-            draws,
-        )
+        rest = _seconds_to_top_up(mcmc, least, data, last) if least < ENOUGH else 0
+        yield seconds + rest, draws, steps / least
 
 
 def _seconds_to_top_up(mcmc, least, data, last):
@@ -94,7 +93,7 @@ def _measured(module, case, form, seed):
     if form == ACCELERATED:
         job = job._replace(model=sf.accelerate(job.model, job.data[0]))
     preparing = time.process_time() - start
-    (cold, draws), *later = (_with_fit if form == OURS else _with_mcmc)(job, seed)
+    (cold, draws, gradients), *later = (_with_fit if form == OURS else _with_mcmc)(job, seed)
     estimates = {
         name: [
             x.mean((0, 1)).ravel().tolist(),
@@ -102,7 +101,8 @@ def _measured(module, case, form, seed):
         ]
         for name, x in draws.items()
     }
-    return {"cold": preparing + cold, "second": later and later[0][0], "estimates": estimates}
+    seconds = {"cold": preparing + cold, "second": later and later[0][0]}
+    return seconds | {"gradients": gradients, "estimates": estimates}
 
 
 @cache
@@ -130,6 +130,11 @@ def _checked_once(contenders):
 
 COLD, SECOND = (Measure(partial(_medians, x), show_seconds) for x in ("cold", "second"))
 ONCE, CHECKED_ONCE = (Measure(x, show_seconds) for x in (_once, _checked_once))
+# A contender may be a number that stands for a target.
+GRADIENTS = Measure(
+    lambda all_: [x if np.isscalar(x) else _run(*x, 0)["gradients"] for x in all_],
+    lambda count: f"{three_digits(count)} gradients",
+)
 
 if __name__ == "__main__":
     print(json.dumps(_measured(*json.loads(sys.argv[1]))))

@@ -53,6 +53,8 @@ def rows(full):
     for case in everyday.JOBS if full else ():
         peers = {EXPERT: Peer((__name__, case, EXPERT), 1 / 1.5)}
         yield Row(f"job-fit {case}", whole_fit.CHECKED_ONCE, (__name__, case, OURS), peers)
+        fast, peers = (__name__, case, ACCELERATED), {"the target": Peer(60, 1)}
+        yield Row(f"job-gradients {case}", whole_fit.GRADIENTS, fast, peers)
     for case in (*everyday.JOBS, *whitened.CASES) if full else ():
         peers = {AS_WRITTEN: Peer((__name__, case, AS_WRITTEN), 1.3)}
         yield Row(f"stock-nuts {case}", whole_fit.ONCE, (__name__, case, ACCELERATED), peers)

@@ -4,11 +4,12 @@ The sites' unconstrained values are divided into *stages*, and each stage into *
 member's series. A block's precision, given the earlier stages and with the later ones integrated
 out, has two *terms*: that of its own prior, and the rest. Both are diagonal in the block's `basis`.
 
-The other latents, the *parameters*, stand at an offset t from the anchor. Most effects of a log
-scale level off as it moves away, so u is tanh(t) for those, and t for the others. Each direction of
-the basis then has a normal law, from the two terms k:
+The other latents, the *parameters*, stand at an offset t from the anchor. Most of their effects
+level off far from it, so they act through v = reach * tanh(t / reach). Only a log scale's exponent
+goes on in t - v, and a location moves the mean by u = t where any other has u = v. Each direction
+of the basis then has a normal law, from the two terms k:
 
-    gain[k]   = exp(exponents[k] . (u, t - u))
+    gain[k]   = exp(exponents[k] . (v, t - v))
     precision = sum of gain[k] * shares[k]
     mean      = sum of gain[k] * (forces[k] . (1, u) + couplings[k] @ earlier) / precision
     values    = path . (1, u) + basis @ (mean + z / sqrt(precision))
@@ -63,10 +64,11 @@ class Eigenbasis(NamedTuple):
     stages: list[Stage]
     # For each site, orthonormal rows, and the factors by which z is first stretched along them.
     corrections: Mapping[str, tuple[np.ndarray, np.ndarray]]
-    are_scales: np.ndarray  # (p,): which parameters are log scales
+    reaches: np.ndarray  # (p,)
+    are_locations: np.ndarray  # (p,)
 
 
-NO_BASIS = Eigenbasis({}, {}, [], {}, np.zeros(0, bool))
+NO_BASIS = Eigenbasis({}, {}, [], {}, np.zeros(0), np.zeros(0, bool))
 
 
 class Transport:
@@ -94,17 +96,17 @@ class Transport:
             found = compiled(partial(self._mapped, site))
             self.values[site], self.log_dets[site], self._deviations = found
 
-    def _offsets(self) -> Array:
-        """(1, u, t - u). A parameter that has not been sampled yet is taken at the anchor."""
+    def _offsets(self) -> tuple[Array, Array]:
+        """(1, u) and (v, t - v). A parameter that is not yet sampled is taken at the anchor."""
         seen = {n: biject_to(support).inv(x) for n, (x, support) in self._parameters.items()}
         seen |= self._coordinates  # those of a packed parameter are known before its site
         parts = [jnp.ravel(seen.get(name, x) - x) for name, x in self._basis.parameters.items()]
         t = jnp.concatenate([jnp.zeros(0), *parts]).clip(-_LARGEST_OFFSET, _LARGEST_OFFSET)
-        u = jnp.where(self._basis.are_scales, jnp.tanh(t), t)
-        return jnp.concatenate([jnp.ones(1), u, t - u])
+        v = self._basis.reaches * jnp.tanh(t / self._basis.reaches)
+        return jnp.append(1.0, jnp.where(self._basis.are_locations, t, v)), jnp.append(v, t - v)
 
     def _mapped(self, site: str) -> tuple[Array, Array, list[Array]]:
-        path, offsets = self._basis.paths[site], self._offsets()
+        path, (moves, growth) = self._basis.paths[site], self._offsets()
         z = jnp.ravel(self._coordinates.get(site, np.zeros(path.shape[1])))
         stages = [stage for stage in self._basis.stages if stage.site == site]
         rows, spreads = self._basis.corrections[site]
@@ -115,19 +117,21 @@ class Transport:
         stretch = np.linalg.slogdet(np.eye(len(rows)) + (spreads - 1)[:, None] * gram)[1]
         deviations, log_dets = list(self._deviations), [jnp.asarray(stretch)]
         for stage in stages:
-            deviation, log_det = _apply(stage, offsets, z, deviations)
+            deviation, log_det = _apply(stage, moves, growth, z, deviations)
             deviations.append(deviation)
             log_dets.append(log_det)
         places = np.concatenate([stage.places.ravel() for stage in stages])
         order = np.argsort(places)[(places < 0).sum() :]
-        values = _linear(offsets, path) + take(jnp.concatenate(deviations[-len(stages) :]), order)
+        values = _linear(moves, path) + take(jnp.concatenate(deviations[-len(stages) :]), order)
         return values, add_up(log_dets), deviations
 
 
-def _apply(stage: Stage, offsets: Array, z: Array, earlier: list[Array]) -> tuple[Array, Array]:
+def _apply(
+    stage: Stage, moves: Array, growth: Array, z: Array, earlier: list[Array]
+) -> tuple[Array, Array]:
     """One stage's deviations from the path, with its blocks joined, and its log Jacobian."""
-    exponents = _linear(offsets[1:], stage.exponents).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
-    gains, forces = jnp.exp(exponents), list(_linear(offsets, stage.forces))
+    exponents = _linear(growth, stage.exponents).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+    gains, forces = jnp.exp(exponents), list(_linear(moves, stage.forces))
     for term, sources, matrix in stage.couplings:
         pull = _times(matrix, jnp.concatenate(earlier)[sources])
         forces[term] += jnp.pad(pull, [(0, 0), (0, stage.places.shape[1] - pull.shape[1])])
@@ -139,9 +143,8 @@ def _apply(stage: Stage, offsets: Array, z: Array, earlier: list[Array]) -> tupl
 
 
 def _linear(offsets: Array, table: np.ndarray) -> Array:
-    """The sum of the table's rows, weighted by as many of the offsets."""
     rows = table.reshape(len(table), math.prod(table.shape[1:]))
-    return jnp.matmul(offsets[: len(table)], rows, precision="highest").reshape(table.shape[1:])
+    return jnp.matmul(offsets, rows, precision="highest").reshape(table.shape[1:])
 
 
 def _times(matrices: np.ndarray, vectors: Array) -> Array:

@@ -291,7 +291,7 @@ SMALL = {
     "renewal": (60,),
     "ricker": (80,),
     "jumps": (100,),
-    "learners": (50, 20),
+    "learners": (80, 40),  # among whom one has a likelihood that is not concave
     "demand": (40, 10),
     "drifting": (100, 3),
     "ratings": (30, 14),

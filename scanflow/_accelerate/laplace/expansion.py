@@ -20,7 +20,9 @@ _LONGEST_STEP = 0.05  # of a parameter, for a finite difference
 # A term with a smaller share of a direction is taken to change as its whole block does.
 _FAINT = 0.1
 _NEARLY_TWO = 1.5  # the size of the exponent of a log scale
-_MOST_INDIRECT = 0.1  # a change in log curvature, for one standard deviation of a parameter
+# Changes in log curvature, for one standard deviation of a parameter.
+_MOST_INDIRECT, _STILL = 0.1, 0.01
+_REACH = 4.0  # standard deviations of a parameter, beyond which its effects level off
 
 
 class Expansion:
@@ -178,12 +180,15 @@ class Expansion:
             joined[-1] = 0
         paths = np.column_stack([self.point, tangents]).T.astype(energy.dtype)
         anchor = energy.layout.split(paths[0])
+        are_scales = np.any([self._scaled_terms(rank) for rank in range(len(stages))], (0, 2))
+        reshaping = [np.abs(x[:, 0]).max((1, 2)) for x in self.exponents]
         basis = Eigenbasis(
             {name: np.asarray(anchor[name]) for name in energy.parameters},
             {name: paths[:, where] for name, where in energy.slices.items()},
             stages,
             {name: self._correction(where) for name, where in energy.slices.items()},
-            np.any([self._scaled_terms(rank) for rank in range(len(stages))], (0, 2)),
+            np.where(are_scales, 1, _REACH * np.sqrt(self.variances)).astype(energy.dtype),
+            ~are_scales & (np.max(reshaping, 0) * np.sqrt(self.variances) < _STILL),
         )
         if not all(np.isfinite(x).all() for x in leaves_of(basis, np.ndarray)):
             raise np.linalg.LinAlgError("the eigenbasis is not finite")
@@ -239,9 +244,9 @@ class Expansion:
         ]
         places = np.where(blocks.places < 0, -1, blocks.places - energy.slices[name].start)
         log_det, shares, exponents, forces = (np.asarray(x, energy.dtype) for x in arrays)
-        is_lasting = self._scaled_terms(rank)[:, np.minimum(np.arange(len(shares)), 1)]
-        is_lasting[:, 0] = True
-        exponents = np.concatenate([exponents, exponents * is_lasting[..., None, None]])
+        is_lasting = self._scaled_terms(rank)[:, np.minimum(np.arange(len(shares)), 1), None, None]
+        is_lasting = is_lasting | (np.abs(exponents + 2) < _STILL)  # a scale of one member's own
+        exponents = np.concatenate([exponents, exponents * is_lasting])
         return Stage(name, places, basis, log_det, shares, exponents, forces, couplings)
 
 
