@@ -38,7 +38,7 @@ from scanflow._ir.trees import add_up, take
 from scanflow._types import Array
 
 # These keep the map finite far from the anchor, where a sampler may start.
-_LARGEST_EXPONENT, _LARGEST_OFFSET = 30.0, 1e15
+_LEAST_EXPONENT, _LARGEST_OFFSET = -30.0, 1e15
 
 
 class Stage(NamedTuple):
@@ -50,6 +50,7 @@ class Stage(NamedTuple):
     log_det: np.ndarray  # of all the bases
     shares: np.ndarray  # (k, b, l)
     exponents: np.ndarray  # (2 p, k, b, l)
+    ceiling: np.ndarray  # of the log of a gain
     forces: np.ndarray  # (1 + p, k, b, l)
     # Each is a term, the `(b, s)` indices of what it reads of the earlier stages' joined blocks,
     # and a matrix with a row for each of a block's first directions.
@@ -130,7 +131,7 @@ def _apply(
     stage: Stage, moves: Array, growth: Array, z: Array, earlier: list[Array]
 ) -> tuple[Array, Array]:
     """One stage's deviations from the path, with its blocks joined, and its log Jacobian."""
-    exponents = _linear(growth, stage.exponents).clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+    exponents = _linear(growth, stage.exponents).clip(_LEAST_EXPONENT, stage.ceiling)
     gains, forces = jnp.exp(exponents), list(_linear(moves, stage.forces))
     for term, sources, matrix in stage.couplings:
         pull = _times(matrix, jnp.concatenate(earlier)[sources])

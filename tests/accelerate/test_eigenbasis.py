@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from numpyro import deterministic, handlers, infer, plate, sample
 from numpyro.contrib import control_flow
 from numpyro.diagnostics import effective_sample_size
-from numpyro.infer.util import initialize_model, log_density
+from numpyro.infer.util import initialize_model, log_density, potential_energy
 from scipy import stats
 from support.jacobians import assert_same_posterior
 from support.posteriors import assert_moments
@@ -245,6 +245,16 @@ def test_sites_that_cannot_have_coordinates_leave_the_others_theirs():
     text = str(sf.explain(fast := sf.accelerate(model)))
     assert "has a site 'own_white'" in text and "NumPyro's own control flow" in text
     assert {"x_white", "own", "flat", "walk"} <= set(initialize_model(KEY, fast).param_info.z)
+
+
+def test_a_scale_below_the_rounding_of_the_effects_repels_a_sampler(fast_effects):
+    def energy(log_sd):
+        point = {"mean": 0.1, "sd": log_sd, "x_white": np.linspace(-1, 1, 14)}
+        return potential_energy(fast_effects, (), {}, point)
+
+    small, smaller, unresolved = jax.jit(jax.vmap(energy))(np.array([-7.0, -8, -16]))
+    assert_allclose(smaller - small, 1, atol=0.05)  # the Jacobian of the log, as if non-centred
+    assert unresolved > smaller + 1000
 
 
 def test_the_prior_of_whitened_effects_is_the_models(fast_effects):

@@ -22,6 +22,7 @@ _FAINT = 0.1
 _NEARLY_TWO = 1.5  # the size of the exponent of a log scale
 # Changes in log curvature, for one standard deviation of a parameter.
 _MOST_INDIRECT, _STILL = 0.1, 0.01
+_RESOLVED, _CEILINGS = 64, (8, 40)  # a spread in units of rounding; bounds on a log gain
 _REACH = 4.0  # standard deviations of a parameter, beyond which its effects level off
 
 
@@ -247,7 +248,19 @@ class Expansion:
         is_lasting = self._scaled_terms(rank)[:, np.minimum(np.arange(len(shares)), 1), None, None]
         is_lasting = is_lasting | (np.abs(exponents + 2) < _STILL)  # a scale of one member's own
         exponents = np.concatenate([exponents, exponents * is_lasting])
-        return Stage(name, places, basis, log_det, shares, exponents, forces, couplings)
+        ceiling = self._ceiling(rank)
+        return Stage(name, places, basis, log_det, shares, exponents, ceiling, forces, couplings)
+
+    def _ceiling(self, rank: int) -> np.ndarray:
+        """The log gain at which a part's spread nears the rounding of its values.
+
+        Beyond it the density would be noise, in which a chain that is thrown there stalls. If the
+        spread stops shrinking instead, the density falls away, and the chain is turned back.
+        """
+        indices, kind = self.energy.parts[rank].indices, self.energy.dtype
+        rounding = _RESOLVED * np.finfo(kind).eps * np.abs(self.point[indices]).max()
+        share = np.median(self.factor.diagonal[indices]) * rounding**2
+        return np.asarray(np.clip(-np.log(max(share, 1e-300)), *_CEILINGS), kind)
 
 
 def positive_root(matrix: np.ndarray) -> np.ndarray:
