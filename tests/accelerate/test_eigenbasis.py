@@ -25,7 +25,7 @@ from scanflow._tuning import tuned
 
 KEY, RANDOM = jax.random.key(0), np.random.default_rng(0)
 COUNTS = RANDOM.poisson(np.exp(3 + 0.1 * RANDOM.normal(size=(12, 3)).cumsum(0)))
-SCORES = RANDOM.normal(RANDOM.normal(0, 0.4, 14), 0.7, (3, 14))
+SCORES = RANDOM.normal(RANDOM.normal(0, 0.4, 14), 0.7, (3, 14)).astype("float32")
 IS_LIVE = np.arange(12)[:, None] < [12, 4, 9]
 
 

@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -110,7 +111,9 @@ def test_the_progress_bar(capsys):
     assert not any(capsys.readouterr())
 
 
-def test_ctrl_c_does_not_wait_for_the_running_program():
+def test_ctrl_c_does_not_wait_for_the_running_program(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     is_released, calls = threading.Event(), []
 
     def hold():
