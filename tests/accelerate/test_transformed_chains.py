@@ -9,11 +9,12 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
-from numpyro import plate, sample
+from numpyro import infer, plate, sample
 from numpyro.infer.util import log_density
 from scipy import stats
 from support.dense_gaussian import Dense, Normals
 from support.posteriors import assert_moments
+from support.runs import fit
 
 import scanflow as sf
 from scanflow._compaction import compact
@@ -158,6 +159,18 @@ def test_the_gradient():
 @pytest.mark.parametrize("program", [unread_zeros, imputed_logs, two_lags_and_a_level])
 def test_the_density(program):
     assert_evidence(program)
+
+
+@slow
+@pytest.mark.parametrize("program", [gompertz, two_lags_and_a_level])
+def test_stock_nuts_matches_quadrature(program):
+    scales = (np.arange(50) + 0.5) / 50
+    weights = np.exp([Oracle(program, scale).evidence for scale in scales])
+    mean = np.average(scales, weights=weights)
+    sd = np.average((scales - mean) ** 2, weights=weights) ** 0.5
+    draws = fit(infer.NUTS(sf.accelerate(as_model(program))), draws=2000).get_samples()
+    assert set(draws) == {"scale"}
+    assert_moments(np.asarray(draws["scale"]), mean, sd)
 
 
 @slow
