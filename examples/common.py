@@ -1,9 +1,7 @@
-"""What the examples share: the command line and the plotting helpers."""
+"""What the examples share: the command line and the saving of figures."""
 
 import argparse
 from pathlib import Path
-
-import numpy as np
 
 
 def parse_args(description):
@@ -18,13 +16,6 @@ def parse_args(description):
         help="where to save the plot (default: %(default)s)",
     )
     return parser.parse_args()
-
-
-def plot_band(axes, x, draws, *, color, label, **line_style):
-    """Plot the median of `draws` (one row a draw) inside their central 90% interval."""
-    low, median, high = np.nanquantile(np.ma.filled(draws * 1.0, np.nan), [0.05, 0.5, 0.95], axis=0)
-    axes.fill_between(x, low, high, color=color, alpha=0.2, linewidth=0)
-    axes.plot(x, median, color=color, label=label, **line_style)
 
 
 def save(figure, path):

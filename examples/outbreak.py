@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from common import parse_args, plot_band, save
+from common import parse_args, save
 from jax import lax
 
 import scanflow as sf
@@ -44,12 +44,11 @@ def model(in_bed):
 def plot_outbreak(forecast):
     days = np.arange(1, len(IN_BED) + 1)
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-    plot_band(left, days, forecast["ill"], color="C0", label="ill, 90%")
-    left.plot(days[:FITTED_DAYS], IN_BED[:FITTED_DAYS], "ko", label="fitted")
+    sf.plot(forecast["ill"], IN_BED[:FITTED_DAYS], x=days, ax=left)
     left.plot(days[FITTED_DAYS:], IN_BED[FITTED_DAYS:], "x", color="C3", label="held out")
     left.set(title="Boys in bed", xlabel="day")
     left.legend()
-    plot_band(right, days, forecast["reproduction"], color="C1", label=None)
+    sf.plot(forecast["reproduction"], x=days, ax=right)
     right.axhline(1, color="k", linestyle=":")
     right.set(title="New cases for each case", xlabel="day")
     return figure

@@ -4,6 +4,7 @@ from scanflow import _stored  # noqa: F401  (it says how objects are pickled)
 from scanflow._accelerate.planner import accelerate
 from scanflow._explain import explain
 from scanflow._fit.fit import fit
+from scanflow._plot import plot
 from scanflow._posterior.posterior import Posterior
 from scanflow._primitives.buffer import Buffer
 from scanflow._primitives.cond import cond, switch
@@ -33,6 +34,7 @@ __all__ = [
     "live",
     "map",
     "observe",
+    "plot",
     "return_if",
     "safe_divide",
     "sample_states",
