@@ -21,8 +21,10 @@ from numpyro import handlers
 from scanflow._accelerate.accelerated import SUFFIXES, Accelerated
 from scanflow._chains.accelerator import Acceleration, Anchor
 from scanflow._chains.eigenbasis import NO_BASIS, Eigenbasis, Stage
+from scanflow._posterior.backtest_result import Backtest
+from scanflow._posterior.contents import Contents
 from scanflow._posterior.per_draw import MARGINALISED
-from scanflow._posterior.posterior import Contents, Posterior
+from scanflow._posterior.posterior import Posterior
 from scanflow._posterior.subsampling import on_whole_data
 from scanflow._primitives.buffer import Buffer
 from scanflow._primitives.early_return import Result
@@ -32,8 +34,8 @@ from scanflow._states import Moments
 from scanflow._trace.model_info import Model, ModelInfo
 
 FORMAT = 3
-# Results that draws may hold, as the values of deterministic sites.
-_RECORDS: dict[str, Any] = {x.__name__: x for x in (Buffer, Moments, Result, Status)}
+# Results, which draws may also hold as the values of deterministic sites.
+_RECORDS: dict[str, Any] = {x.__name__: x for x in (Backtest, Buffer, Moments, Result, Status)}
 
 
 def restore(format: int, kind: str, data: dict[str, Any], subclass: type | None = None) -> object:
@@ -68,7 +70,9 @@ def _reduce(stored: Any) -> tuple:
         return restore, (FORMAT, "Accelerated", data | {"plan": plan}), added
     if isinstance(stored, Posterior):
         subclass = None if type(stored) is Posterior else type(stored)
-        added = _without(vars(stored), "_contents", "_info", "diagnostics")
+        added = _without(
+            vars(stored), "_contents", "_info", "_filtering", "_dataflow", "diagnostics"
+        )
         return restore, (FORMAT, "Posterior", stored._contents._asdict(), subclass), added
     data = dict(vars(stored)) if isinstance(stored, Buffer) else stored._asdict()
     return restore, (FORMAT, type(stored).__name__, data)

@@ -20,6 +20,7 @@ import numpyro
 from numpyro import distributions as dist
 from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to, constraints
+from numpyro.primitives import Messenger
 
 from scanflow._accelerate.arguments import (
     Arguments,
@@ -76,6 +77,11 @@ class Coordinates(Distribution):
     def sample(self, key: Key, sample_shape: tuple = ()) -> Array:
         self.drawn = jax.random.normal(key, self.shape(sample_shape))
         return self.drawn
+
+    @property
+    def as_standard_normal(self) -> Distribution:
+        """What the particle filter draws a last state's coordinates from."""
+        return dist.Normal().expand(self.event_shape).to_event()
 
     def log_prob(self, value: Array, intermediates: object = None) -> Array:
         if self.density is not None:
@@ -219,6 +225,16 @@ def with_valueless(plan: Acceleration, info: ModelInfo, absent: set[str]) -> Acc
     )
 
 
+class _AsWritten(Messenger):
+    """Turns off every accelerated model inside it."""
+
+
+def as_written(model: Callable, /, *args: object, **kwargs: object) -> object:
+    """Run a model without acceleration, even if it only wraps an accelerated one."""
+    with _AsWritten():
+        return model(*args, **kwargs)
+
+
 class Accelerated:
     """A model with the signature and the posterior of `model`.
 
@@ -319,6 +335,8 @@ class Accelerated:
     def __call__(self, *args: object, **kwargs: object) -> object:
         model = partial(self.model, *args, **kwargs)
         stated = innermost(Run, stack := real_handlers())
+        if innermost(_AsWritten, stack):
+            return model()
         goal = stated.goal if stated else Goal()
         if self.filtered and goal.acceleration == "marginalize":
             return self.filtered(*args, **kwargs)

@@ -87,8 +87,8 @@ def planned(
     if isinstance(model, Accelerated):
         model = model.model
     bound = partial(model, *arguments[0], **arguments[1])
-    planner = _Planner(bound, veto)
-    planner.marginalize()
+    planner = _Planner(bound, veto, info := ModelInfo(bound))
+    planner.marginalize(may_weight=True)
     # The search factorises small matrices. With a core busy, threads made that 30 times slower.
     with threadpool_limits(1, "blas"):
         planner.whiten()
@@ -96,11 +96,25 @@ def planned(
     fast = planner.accelerated(model, arguments)
     if any(x.get("marginalize") == _TOO_LARGE for x in planner.verdicts.refusals.values()):
         # One pass of a filter costs little, so forecasts and scores stay exact.
-        exact = _Planner(bound, lambda name, x: "unwanted" if x == "whiten" else veto(name, x))
-        exact.marginalize()
+        exact = _Planner(
+            bound, lambda name, x: "unwanted" if x == "whiten" else veto(name, x), info
+        )
+        exact.marginalize(may_weight=True)
         if exact.plan.weighted == planner.plan.weighted:
             fast.filtered = exact.accelerated(model, arguments)
     return fast
+
+
+def integrating(model: Callable, arguments: Arguments, info: ModelInfo) -> Accelerated:
+    """The model with every linear-Gaussian series integrated out, whatever its cost or annotation.
+
+    `info` is that of the model as written.
+    """
+    bound = partial(model, *arguments[0], **arguments[1])
+    planner = _Planner(bound, lambda name, x: "unwanted" if x == "whiten" else None, info)
+    planner.verdicts.requests = dict.fromkeys(planner.verdicts.requests)
+    planner.marginalize(may_weight=False)
+    return planner.accelerated(model, arguments)
 
 
 class _NoDerivatives(Exception):
@@ -126,9 +140,11 @@ def _differentiating() -> Iterator[None]:
 class _Planner:
     """Tries the methods in turn, each on the eligible sites that have none yet."""
 
-    def __init__(self, model: Model, veto: Callable[[str, Method], str | None]) -> None:
+    def __init__(
+        self, model: Model, veto: Callable[[str, Method], str | None], info: ModelInfo
+    ) -> None:
         self._veto = veto
-        self._model, self.plan, self._info = model, Acceleration(), ModelInfo(model)
+        self._model, self.plan, self._info = model, Acceleration(), info
         self._marginal_info = self._info  # of the model without its marginalised sites
         self.verdicts = verdicts = Verdicts(self._info)
         for name, latent in self._info.latents.items():
@@ -182,8 +198,9 @@ class _Planner:
             live={name: self._live[name] for name in moved},
         )
 
-    def marginalize(self) -> None:
-        self.plan = replace(self.plan, weighted=self._worth_weighting())
+    def marginalize(self, may_weight: bool) -> None:
+        if may_weight:
+            self.plan = replace(self.plan, weighted=self._worth_weighting())
         names = self._candidates("marginalize")
         # Ruling one site out changes the chains of the others, so repeat until all are whole.
         while names:

@@ -16,7 +16,15 @@ from scanflow._chains.obstacles import Obstacles
 from scanflow._chains.order import order_of_calls
 from scanflow._chains.planned import PlannedChain
 from scanflow._chains.queries import Filter
-from scanflow._chains.terms import DRAW, LOG_DENSITY, MEAN, PROBABILITY, VALUE, VARIANCE
+from scanflow._chains.terms import (
+    DRAW,
+    LOG_DENSITY,
+    MEAN,
+    PROBABILITY,
+    VALUE,
+    VARIANCE,
+    with_results,
+)
 from scanflow._goal import ABOUT_OBSERVATIONS, Query
 from scanflow._predication.guards import PathCondition
 from scanflow._sites.masked import scored_entries
@@ -124,7 +132,7 @@ class IntegratedChain(PlannedChain):
         asked = self.dependents if context.mode.asks(*ABOUT_OBSERVATIONS) else self.latents
         for i, (position, *_) in enumerate(asked if query else []):
             own = {name: arrays[i] for name, arrays in results.items()}
-            sites[position] = _with_results(sites[position], own, context.mode.plate_rank)
+            sites[position] = with_results(sites[position], own, context.mode.plate_rank)
         last = None if filter is None else filter.last_state
         leaves = [] if last is None else parted(self.members.leaves, last)
         return self.without_values(context, stacks._replace(sites=sites), leaves)
@@ -175,14 +183,6 @@ class IntegratedChain(PlannedChain):
     def _per_entry(self, terms: Array) -> list[Array]:
         pairs = zip(self.dependents, self._as_sites(self.members.dependents, terms), strict=True)
         return [own.sum(range(-x.site.fn.event_dim, 0)) for x, own in pairs]
-
-
-def _with_results(site: Site, results: dict[str, Array], plate_rank: int) -> Site:
-    """Attach arrays of the site's shape, or of its batch, with their events flattened."""
-    shape, time_rank = site.log_prob.shape, site.spec.time_rank
-    batch_shape = (1,) * (plate_rank + time_rank - len(shape)) + shape[time_rank:]
-    flat = {name: x.reshape(*shape[:time_rank], *batch_shape, -1) for name, x in results.items()}
-    return site._replace(results=flat)
 
 
 def _on_one_live_entry(total: Array, sites: Sequence[Site]) -> list[Array]:

@@ -5,11 +5,12 @@ from scanflow._chains.chain import Chain
 from scanflow._chains.discrete.chain import DiscreteChain
 from scanflow._chains.gaussian.chain import GaussianChain
 from scanflow._chains.gaussian.whitening import Whitening
+from scanflow._chains.particle.chain import ParticleChain
 from scanflow._loop.loop import Loop
 from scanflow._trace.frame import Context
 
 # Each is detached from the loop that those before it have left.
-KINDS: tuple[type[Chain], ...] = (Whitening, GaussianChain, DiscreteChain)
+KINDS: tuple[type[Chain], ...] = (ParticleChain, Whitening, GaussianChain, DiscreteChain)
 
 
 def find_chains(context: Context, loop: Loop) -> list[Chain]:

@@ -1,33 +1,48 @@
 """The order in which a step reaches the observations of a chain, inside its own loops too."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from scanflow._chains.members import Split
 from scanflow._chains.terms import ScoredSite
+from scanflow._sites.record import Site
+from scanflow._types import Shape
+
+
+def keys_of_calls(
+    sites: Mapping[int, Site], shapes: Sequence[Shape], with_maps: bool = True
+) -> list[np.ndarray]:
+    """For each of the sites, by position, a row for each coordinate that sorts as the program runs.
+
+    A row holds, for each inner loop around the site, the position at which that loop starts and
+    the step of it, and then the position of the site.
+    """
+    levels = [range(x.spec.time_rank) if with_maps else x.spec.times for x in sites.values()]
+    width = 2 * max(map(len, levels), default=0) + 1
+    starts: dict[tuple, int] = {}
+    keys = {}
+    for (position, site), shape, own in sorted(zip(sites.items(), shapes, levels, strict=True)):
+        axes, size = site.spec.axes, math.prod(shape)
+        index = np.indices(shape).reshape(len(shape), size)
+        key = keys[position] = np.zeros((size, width), int)
+        for i, level in enumerate(own):
+            key[:, 2 * i] = starts.setdefault(tuple(x.order for x in axes[: level + 1]), position)
+            key[:, 2 * i + 1] = -index[level] if axes[level].reverse else index[level]
+        key[:, 2 * len(own)] = position
+    return [keys[position] for position in sites]
+
+
+def ranks(keys: np.ndarray) -> np.ndarray:
+    """The rank of each row among the distinct rows."""
+    return np.unique(np.c_[keys, np.zeros(len(keys))], axis=0, return_inverse=True)[1].ravel()
 
 
 def order_of_calls(dependents: Sequence[ScoredSite], splits: Sequence[Split]) -> np.ndarray:
-    """For each member and observed coordinate, the rank of its call of `sample`: `(N, p)`.
-
-    A call is sorted by a key that holds, for each inner loop around it, the position at which that
-    loop starts and the step of it, and then the position of the site.
-    """
-    depth = max(place.site.spec.time_rank for place in dependents)
-    starts: dict[tuple, int] = {}
-    keys = []
-    for (position, site, _), split in zip(dependents, splits, strict=True):
+    """For each member and observed coordinate, the rank of its call of `sample`: `(N, p)`."""
+    for _, site, _ in dependents:
         site.spec.require_one_past()
-        axes = site.spec.axes
-        index = np.indices(split.shape).reshape(len(split.shape), split.places.size)
-        key = np.zeros((split.places.size, 2 * depth + 1), int)
-        for level, axis in enumerate(axes):
-            loops = tuple(x.order for x in axes[: level + 1])
-            key[:, 2 * level] = starts.setdefault(loops, position)
-            key[:, 2 * level + 1] = -index[level] if axis.reverse else index[level]
-        key[:, 2 * len(axes)] = position
-        keys.append(key[split.places])
-    joined = np.concatenate(keys)
-    _, ranks = np.unique(joined.reshape(-1, joined.shape[-1]), axis=0, return_inverse=True)
-    return ranks.reshape(joined.shape[:-1]).T
+    keys = keys_of_calls({x.position: x.site for x in dependents}, [x.shape for x in splits])
+    joined = np.concatenate([x[split.places] for x, split in zip(keys, splits, strict=True)])
+    return ranks(joined.reshape(-1, joined.shape[-1])).reshape(joined.shape[:-1]).T

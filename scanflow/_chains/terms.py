@@ -46,6 +46,14 @@ def scored_sites(loop: Loop) -> list[ScoredSite]:
     return [ScoredSite(i, site, term) for i, (site, term) in pairs if term is not None]
 
 
+def with_results(site: Site, results: dict[str, Array], plate_rank: int) -> Site:
+    """Attach arrays of the site's shape, or of its batch, with their events flattened."""
+    shape, time_rank = site.log_prob.shape, site.spec.time_rank
+    batch_shape = (1,) * (plate_rank + time_rank - len(shape)) + shape[time_rank:]
+    flat = {name: x.reshape(*shape[:time_rank], *batch_shape, -1) for name, x in results.items()}
+    return site._replace(results=flat)
+
+
 def wants_expectations(mode: InferenceMode) -> bool:
     """Whether the query's results are expectations over discrete latents."""
     is_discrete = mode.query is not None and bool(mode.query.dummy_weights)

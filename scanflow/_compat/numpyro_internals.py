@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from numpyro import handlers, primitives, util
 from numpyro.distributions import Distribution, MaskedDistribution, biject_to, constraints
-from numpyro.infer import MCMC, hmc_util, initialization
+from numpyro.infer import MCMC, hmc_util, importance, initialization
 from numpyro.infer import util as infer_util
 
 from scanflow._types import Array
@@ -181,6 +181,11 @@ def nuts_transition(
         key,
         max_tree_depth=depth,
     )
+
+
+def fit_generalized_pareto(exceedances: np.ndarray) -> tuple[float, float]:
+    """The shape k and the scale, by Zhang and Stephens' estimate with the prior of PSIS."""
+    return importance._fit_generalized_pareto(exceedances)
 
 
 def _dim_stack() -> Any:

@@ -9,24 +9,29 @@ from jax.typing import ArrayLike
 
 from scanflow._accelerate import planner
 from scanflow._accelerate.accelerated import Accelerated
+from scanflow._accelerate.arguments import Arguments
 from scanflow._compat.tracebacks import warn
 from scanflow._fit import options, start
 from scanflow._fit.advice import advice
-from scanflow._fit.placement import Placement, worker_threads
-from scanflow._fit.progress import Progress
+from scanflow._fit.placement import Placement
 from scanflow._fit.sampler import Sampler
 from scanflow._fit.stopping import FIRST_DRAWS, Rule, until_converged
 from scanflow._fit.target import Target
 from scanflow._fit.warmup import SHORTEST, Warmup
 from scanflow._posterior import convergence
+from scanflow._posterior.contents import Contents
 from scanflow._posterior.diagnostics import Diagnostics
 from scanflow._posterior.draws import check_params
 from scanflow._posterior.per_draw import MARGINALISED
-from scanflow._posterior.posterior import Contents, Posterior, require_no_handlers
+from scanflow._posterior.posterior import Posterior, require_no_handlers
 from scanflow._posterior.subsampling import on_whole_data
 from scanflow._primitives.errors import user_facing
+from scanflow._progress import Progress
 from scanflow._trace.model_info import ModelInfo
 from scanflow._types import Key
+from scanflow._workers import Workers
+
+CHAINS, MOST_DRAWS = 4, 20_000
 
 
 @user_facing
@@ -34,9 +39,9 @@ def fit(
     key: Key | int,
     model: Callable,
     *args: object,
-    chains: int = 4,
+    chains: int = CHAINS,
     ess: float = convergence.ESS,
-    max_draws: int = 20_000,
+    max_draws: int = MOST_DRAWS,
     init: Mapping[str, ArrayLike] | Posterior | None = None,
     accelerate: bool = True,
     progress: bool = True,
@@ -66,12 +71,27 @@ def fit(
         accelerate: Whether to apply `sf.accelerate` first.
         progress: Whether to show a progress bar.
     """
-    random = options.generator(key)
+    return fit_to(key, model, (args, kwargs), chains, ess, max_draws, init, accelerate, progress)
+
+
+def fit_to(
+    key: Key | int,
+    model: Callable,
+    arguments: Arguments,
+    chains: int = CHAINS,
+    ess: float = convergence.ESS,
+    max_draws: int = MOST_DRAWS,
+    init: Mapping[str, ArrayLike] | Posterior | None = None,
+    accelerate: bool = True,
+    progress: bool = True,
+) -> Posterior:
+    """`fit`, for arguments whose keywords may clash with its options."""
+    (args, kwargs), random = arguments, options.generator(key)
     options.check(model, chains, ess, max_draws)
     require_no_handlers("sf.fit")
     with (
         closing(Progress(SHORTEST + FIRST_DRAWS, progress)) as bar,
-        worker_threads() as workers,
+        closing(Workers()) as workers,
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Out-of-support values")  # an error will name the site

@@ -9,11 +9,10 @@ Compiling and running both happen in worker threads. The caller's thread only wa
 Ctrl-C reaches it at once.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,26 +21,14 @@ from jax import lax
 from scanflow._ir.staged import Staged
 from scanflow._tuning import tuning
 from scanflow._types import Array, PyTree
-
-T = TypeVar("T")
-
-
-@contextmanager
-def worker_threads() -> Iterator[Executor]:
-    """A pool that does not wait for its running programs when an exception leaves the block."""
-    workers = ThreadPoolExecutor(thread_name_prefix="scanflow")
-    try:
-        yield workers
-    finally:
-        workers.shutdown(wait=False, cancel_futures=True)
+from scanflow._workers import Workers
 
 
 class Placement:
     """Where the chains of one fit run, and the data on those devices."""
 
-    def __init__(self, staged: Staged, chains: int, workers: Executor) -> None:
+    def __init__(self, staged: Staged, chains: int, workers: Workers) -> None:
         self._staged, self.chains, self._workers = staged, chains, workers
-        self._is_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
         placed = [x.sharding for x in staged.arguments if isinstance(x, jax.Array) and x.committed]
         spread = [x for x in placed if len(x.device_set) > 1]
         data_mesh = spread[0].mesh if spread else jax.sharding.get_mesh()  # type: ignore[attr-defined]
@@ -96,37 +83,24 @@ class Placement:
             )
             with jax.set_mesh(self._home.mesh) if self._takes_turns else nullcontext():
                 lowered = jax.jit(whole, out_shardings=where).lower(self._arguments, *kinds)
-            return _result(self._workers.submit(self._with_precision, lowered.compile, options))
+            return self._workers.call(lowered.compile, options)
 
         shapes = tuple(x.shape for x in jax.tree.leaves(called))
         shardings = tuple(x.sharding for x in self._arguments)
         key = use, shapes, self._home, shardings, self._is_vectorised
         return partial(self._call, self._staged.kept(key, compile_))
 
-    def _with_precision(self, fn: Callable[..., T], *args: object) -> T:
-        """`jax.enable_x64` holds for one thread only."""
-        with jax.enable_x64(self._is_x64):
-            return fn(*args)
-
     def _call(self, program: Callable, *args: PyTree) -> PyTree:
-        def start(args: tuple) -> Any:
-            return self._workers.submit(
-                self._with_precision, lambda: jax.device_get(program(self._arguments, *args))
-            )
+        def run(*args: PyTree) -> PyTree:
+            return jax.device_get(program(self._arguments, *args))
 
         if self._is_one_call:
-            return _result(start(args))
-        each = (start(jax.tree.map(lambda x, i=i: x[i], args)) for i in range(self.chains))
+            return self._workers.call(run, *args)
+        each = [jax.tree.map(lambda x, i=i: x[i], args) for i in range(self.chains)]
         # Programs that communicate between devices could deadlock if they ran at once.
-        results = [_result(x) for x in (each if self._takes_turns else list(each))]
+        rounds = [[x] for x in each] if self._takes_turns else [each]
+        results = [x for own in rounds for x in self._workers.map(run, own)]
         return jax.tree.map(lambda *rows: np.stack(rows), *results)
-
-
-def _result(future: Future[T]) -> T:
-    """Wait in short spells, since not every platform lets Ctrl-C end a wait."""
-    while not future.done():
-        wait([future], 0.2)
-    return future.result()
 
 
 def _default_devices() -> list[Any]:

@@ -12,9 +12,9 @@ from scanflow._fit import kernel
 from scanflow._fit.kernel import Block, State, Transitions
 from scanflow._fit.metric import Metric
 from scanflow._fit.placement import Placement
-from scanflow._fit.progress import Progress
 from scanflow._fit.target import Target
 from scanflow._ir.staged import each_row, padded
+from scanflow._progress import Progress
 from scanflow._trace.flags import Flags
 from scanflow._types import Array
 

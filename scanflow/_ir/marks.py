@@ -9,11 +9,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from scanflow._compat import jax_internals
-from scanflow._ir.graph import Node
+from scanflow._ir.graph import Graph, Node
+from scanflow._ir.traits import Trait
 from scanflow._types import Array
 
-# A mark labels the predicate of an exit or a branch, a site's value, or an end of `bracketed`.
-Role = Literal["exit", "branch", "site", "begin", "end"]
+# A mark labels the predicate of an exit or a branch, a site's value or gaps, the data that a site
+# returns, or an end of `bracketed`.
+Role = Literal["exit", "branch", "site", "data", "begin", "end"]
 
 
 def mark(value: ArrayLike, role: Role) -> Array:
@@ -26,6 +28,16 @@ def bracketed() -> Iterator[None]:
     mark(np.zeros(()), "begin")
     yield
     mark(np.zeros(()), "end")
+
+
+def summaries(graph: Graph) -> set[Node]:
+    """The reductions that lie outside every `bracketed` block, such as the mean of the data."""
+    found, is_inside = set(), False
+    for node in graph.nodes:
+        is_inside = role_of(node) == "begin" or (is_inside and role_of(node) != "end")
+        if node.has(Trait.REDUCES) and not is_inside:
+            found.add(node)
+    return found
 
 
 def role_of(node: Node) -> Role | None:

@@ -59,8 +59,9 @@ class Staged:
         """Return the function as a kept program, which gives NumPy arrays.
 
         With `rows`, it maps over the leading axis of its arguments, which may be up to that long.
+        Several threads may call it at once.
         """
-        arguments, program = jax.device_put(self.arguments), None
+        arguments = jax.device_put(self.arguments)
         options = {} if may_reject(self._jaxpr) else options
         use = rows, *options.items(), *(x.sharding for x in arguments)
 
@@ -70,16 +71,20 @@ class Staged:
                 return jax.tree.leaves(one(*args))
             return each_row(one, self.result, count, args)
 
+        def compile_() -> Any:
+            kinds = map(Var, self._jaxpr.in_avals)
+            examples = [
+                jax.ShapeDtypeStruct((rows,) * bool(rows) + x.shape, x.dtype) for x in kinds
+            ]
+            return jax.jit(run).lower(arguments, 0, examples).compile(options)
+
+        program = self.kept(use, compile_)
+
         def call(*args: PyTree) -> PyTree:
-            nonlocal program
             leaves, count = jax.tree.leaves(args), 0
             if rows is not None:
                 leaves, count = [padded(x, rows) for x in leaves], len(leaves[0])
-            inputs = arguments, count, leaves
-            program = program or self.kept(
-                use, lambda: jax.jit(run).lower(*inputs).compile(options)
-            )
-            results = jax.device_get(program(*inputs))
+            results = jax.device_get(program(arguments, count, leaves))
             return self.unflatten(results if rows is None else [x[:count] for x in results])
 
         return call

@@ -2,13 +2,12 @@
 
 import importlib
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jax.typing import ArrayLike
 
-from scanflow._ir.trees import extend_to
+from scanflow._primitives.scan import IS_CONSTANT
 from scanflow._trace.model_info import ModelInfo, SiteInfo
 from scanflow._types import Shape
 
@@ -79,7 +78,7 @@ def unlabelled(draws: Mapping[str, np.ndarray], chains: int) -> "Dataset":
 
 def _with_nan(values: np.ma.MaskedArray) -> np.ndarray:
     """Convert to a plain array with NaN at masked entries. Floats must already hold it there."""
-    if not values.mask.any():
+    if not np.ma.is_masked(values):
         # ArviZ cannot take quantiles of booleans.
         return values.data.astype("int8") if values.dtype == bool else values.data
     if values.dtype.kind in "fc":
@@ -110,7 +109,9 @@ class Axes:
     ) -> None:
         sites = info.of_kind("latent", "observed", "factor", "deterministic")
         wanted = {
-            n: (x.shape, _wanted_names(x, x.shape)) for n, x in sites.items() if x.shape is not None
+            name: (x.shape, _wanted_names(x, x.shape))
+            for name, x in sites.items()
+            if x.shape is not None and not x.infer.get(IS_CONSTANT)
         }
         _name_status_axes(wanted)
         for name, own in dims.items():
@@ -153,76 +154,86 @@ class Axes:
                 )
         self._coords = {name: np.asarray(labels) for name, labels in coords.items()}
 
-    def check_unit(self, unit: str | None, observed: Collection[str]) -> None:
-        """Raise unless `unit` is None, or names an axis of one length among the observed sites."""
+    def of_unit(self, unit: str, observed: Mapping[str, SiteInfo]) -> dict[str, int]:
+        """The place of the axis `unit`, from the right, in each observed site that has it."""
         known = list(dict.fromkeys(axis for name in observed for axis in self.names.get(name, [])))
-        if unit is not None and unit not in known:
+        if unit not in known:
             raise ValueError(
                 f"`unit` must name an axis of an observed site, but '{unit}' is none of {known}, "
                 f"those of {', '.join(map(repr, observed))}. Use a plate's name, or give sf.map "
                 "one."
             )
-        for name in observed if unit is not None else ():
+        for name in observed:
             if unit in self._wanted.get(name, []) and unit not in self.names[name]:
                 raise ValueError(
                     f"`unit` must be one axis, but '{name}' has a '{unit}' of another length than "
                     "the rest, whose subjects would never be left out. Put all subjects on one "
                     "axis, or give the axes different names."
                 )
-
-    def dataset(self, sites: _Sites, chains: int) -> "Dataset":
-        variables = {
-            name: (("chain", "draw", *self.names[name]), _by_chain(_with_nan(values), chains))
-            for name, values in sites.items()
-            if name in self.names
+        places = {
+            name: own.index(unit) - len(own)
+            for name, site in observed.items()
+            if unit in (own := self.names[name])[: len(site.batch_shape)]
         }
-        return _dataset(variables, self._coords)
+        if not places:
+            raise ValueError(
+                f"'{unit}' is an axis inside an event, so its parts cannot be left out one by one. "
+                "Use a plate."
+            )
+        return places
 
-    def data(self, sites: _Sites, unscored: Mapping[str, ArrayLike]) -> "Dataset":
-        """The data, with NaN at the entries that are `unscored`."""
-        variables = {}
-        for name, values in sites.items():
-            data, mask = values.data[0], unscored.get(name, np.array(False))
-            mask = np.broadcast_to(extend_to(np.asarray(mask), data.ndim), data.shape)
-            data = np.where(mask, np.nan, data) if data.dtype.kind == "f" else data
-            variables[name] = self.names[name], _with_nan(np.ma.MaskedArray(data, mask))
-        return _dataset(variables, self._coords)
+    def dataset(
+        self, sites: _Sites, chains: int | None, scored: Mapping[str, np.ndarray] | None = None
+    ) -> "Dataset":
+        """A group of these sites, whose first axis is of draws unless `chains` is None.
 
-    def likelihood(self, terms: _Sites, chains: int, unit: str | None) -> "Dataset":
-        """Build the `log_likelihood` group from the pointwise `terms`.
-
-        With a `unit`, the terms of all sites that have that axis are summed to one for each index
-        of it. Without one, each site's live entries are listed along an axis `{name}_entry`.
+        A site in `scored` keeps only those entries, so that ArviZ can pair it with its terms. If
+        they do not fill its axes, they are listed along one: its only axis, unless sites disagree
+        about that, and otherwise `{name}_entry`.
         """
-        if unit is not None:
-            totals = {}
-            for name, values in terms.items():
-                own = self.names[name][: values.ndim - 1]
-                if unit in own:
-                    others = tuple(axis + 1 for axis, x in enumerate(own) if x != unit)
-                    totals[name] = values.data.sum(others, where=~values.mask)
-            if not totals:
-                raise ValueError(
-                    f"'{unit}' is an axis inside an event, so its parts cannot be left out one by "
-                    "one. Use a plate."
-                )
-            total = _by_chain(np.sum(list(totals.values()), 0), chains)
-            return _dataset({"_and_".join(totals): (("chain", "draw", unit), total)}, self._coords)
-        variables, labels = {}, {}
-        places: dict[str, tuple] = {}
-        for name, values in terms.items():
-            entry, is_live = f"{name}_entry", ~np.ma.getmaskarray(values).all(0)
-            # A mask that reads a latent may hide an entry in some draws, where it adds nothing.
-            scored = values[:, is_live].filled(0)
-            variables[name] = ("chain", "draw", entry), _by_chain(scored, chains)
-            columns = {
-                axis: self._coords[axis][index] if axis in self._coords else index
-                for axis, index in zip(self.names[name], np.argwhere(is_live).T, strict=False)
-            }
-            rows = zip(*columns.values(), strict=True) if columns else [(name,)] * int(is_live)
-            labels[entry] = [", ".join(map(str, row)) for row in rows]
-            places |= {f"{name}_{axis}": (entry, column) for axis, column in columns.items()}
+        variables, labels, places = {}, dict(self._coords), {}
+        for name in (name for name in sites if name in self.names):
+            values, axes = sites[name], self.names[name]
+            is_scored = (scored or {}).get(name, np.array(True))
+            if not is_scored.all():
+                values = values[:, is_scored] if chains else values[is_scored]
+                columns = {
+                    axis: self._coords[axis][index] if axis in self._coords else index
+                    for axis, index in zip(axes, np.argwhere(is_scored).T, strict=False)
+                }
+                sharing = [x for n, x in (scored or {}).items() if {*columns} & {*self.names[n]}]
+                if len(columns) == 1 and all(np.array_equal(x, is_scored) for x in sharing):
+                    labels |= columns
+                else:
+                    entry, rows = f"{name}_entry", zip(*columns.values(), strict=True)
+                    labels[entry] = [", ".join(map(str, row)) for row in rows]
+                    places |= {f"{name}_{axis}": (entry, x) for axis, x in columns.items()}
+                    axes = [entry, *axes[is_scored.ndim :]]
+            array = _with_nan(values) if chains is None else _by_chain(_with_nan(values), chains)
+            # The terms of a site lack the axes of its event.
+            variables[name] = [*("chain", "draw") * bool(chains), *axes][: array.ndim], array
         return _dataset(variables, labels).assign_coords(places)
+
+    def likelihood(
+        self, terms: _Sites, chains: int, unit: str | None
+    ) -> tuple["Dataset", dict[str, np.ndarray]]:
+        """The `log_likelihood` group, and which entries it holds of the sites that keep their own.
+
+        With a `unit`, the terms of all sites that have that axis are summed to one for each index.
+        """
+        if unit is None:
+            scored = {name: ~np.ma.getmaskarray(x).all(0) for name, x in terms.items()}
+            # A mask that reads a latent may hide an entry in some draws, where it adds nothing.
+            filled = {name: np.ma.MaskedArray(x.filled(0)) for name, x in terms.items()}
+            return self.dataset(filled, chains, scored), scored
+        totals = {}
+        for name, values in terms.items():
+            own = self.names[name][: values.ndim - 1]
+            if unit in own:
+                others = tuple(axis + 1 for axis, x in enumerate(own) if x != unit)
+                totals[name] = values.data.sum(others, where=~values.mask)
+        total = _by_chain(np.sum(list(totals.values()), 0), chains)
+        return _dataset({"_and_".join(totals): (("chain", "draw", unit), total)}, self._coords), {}
 
 
 def _wanted_names(site: SiteInfo, shape: Shape) -> list[str | None]:

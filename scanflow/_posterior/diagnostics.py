@@ -1,11 +1,11 @@
 """What a `Posterior` says about its own draws: the diagnostics, and the summary table."""
 
-from html import escape
 from typing import NamedTuple
 
 import numpy as np
 
 from scanflow._posterior import convergence
+from scanflow._posterior.table import Table
 
 
 class Diagnostics(NamedTuple):
@@ -37,7 +37,7 @@ _HEADINGS = ("", "mean", "sd", "5%", "95%", "ess", "r_hat")
 _FORMATS = (".4g", ".3g", ".4g", ".4g", ".0f", ".3f")
 
 
-class Summary(dict[str, Row]):
+class Summary(Table[str, Row]):
     """A `Row` for each entry, under a label such as `beta[2]`. It prints as a table."""
 
     def add(self, name: str, draws: np.ndarray, is_dead: np.ndarray, chains: int | None) -> None:
@@ -55,22 +55,8 @@ class Summary(dict[str, Row]):
                     *(None if np.isnan(x) else x for x in mixing),
                 )
 
-    def _cells(self) -> list[tuple[str, ...]]:
+    def cells(self) -> list[tuple[str, ...]]:
         def text(value: float | None, style: str) -> str:
             return "None" if value is None else format(value, style)
 
         return [_HEADINGS, *((name, *map(text, row, _FORMATS)) for name, row in self.items())]
-
-    def __repr__(self) -> str:
-        table = self._cells()
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in table
-        )
-
-    def _repr_html_(self) -> str:
-        def row(cells: tuple[str, ...], tag: str) -> str:
-            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        head, *body = self._cells()
-        return f"<table>{row(head, 'th')}{''.join(row(cells, 'td') for cells in body)}</table>"

@@ -45,7 +45,7 @@ _SAME_DENSITY = 1e-3
 _SAME_MEAN = 1e-2  # in standard deviations
 
 
-class _Past(NamedTuple):
+class Past(NamedTuple):
     """A sample site as it was in the fit, with its imputed entries."""
 
     site: Message
@@ -53,12 +53,19 @@ class _Past(NamedTuple):
     density: Array
     is_scored: Mask
 
+    @classmethod
+    def of(cls, site: Message) -> "Past":
+        kept, reached = per_draw.as_kept(site), live(site)
+        density = jnp.where(reached, site["fn"].log_prob(site["value"]), 0)
+        is_scored = reached if kept.where is None else _any_coordinate(kept.where, reached)
+        return cls(site, kept, density, is_scored)
+
 
 def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult:
     """Forecast every site on the new `arguments`, from one draw of the fit."""
     fit_key, key = jax.random.split(key)
     fitted, flags = fit.trace(fit_key, draw)
-    past = _past_of(fitted)
+    past = past_of(fitted)
 
     def new_run(arguments: Arguments) -> TracedRun[tuple[DrawResult, Flags]]:
         keep = Keep({name: x.kept for name, x in past.items()}, is_forecast=True)
@@ -70,7 +77,7 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult
     def old_run() -> object:
         return per_draw.densities(fit.as_written(fit_key, per_draw.values_of(fitted) | draw)[0])
 
-    ((sites, causes), effects), reading_padding = padding.run(
+    ((sites, causes, _), effects), reading_padding = padding.run(
         new_run, arguments, old_run, (fit.args, fit.kwargs)
     )
     flags.update(causes)
@@ -85,20 +92,18 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult
     return DrawResult(sites, flags)
 
 
-def _past_of(fitted: Trace) -> dict[str, _Past]:
+def past_of(fitted: Trace) -> dict[str, Past]:
     """Collect the fit's sample sites, merging each `{name}_imputed` into its observed site."""
-    past = {}
-    for name, site in fitted.items():
-        if site["type"] == "sample" and not is_factor(site):
-            kept, reached = per_draw.as_kept(site), live(site)
-            density = jnp.where(reached, site["fn"].log_prob(site["value"]), 0)
-            is_scored = reached if kept.where is None else _any_coordinate(kept.where, reached)
-            past[name] = _Past(site, kept, density, is_scored)
+    past = {
+        name: Past.of(site)
+        for name, site in fitted.items()
+        if site["type"] == "sample" and not is_factor(site)
+    }
     for name in [name for name in past if _is_imputed(name, fitted)]:
         imputed, data = past.pop(name), past[name.removesuffix(IMPUTED)]
         there = True if data.kept.where is None else data.kept.where
         value = jnp.where(there, data.kept.value, imputed.kept.value)
-        past[name.removesuffix(IMPUTED)] = _Past(
+        past[name.removesuffix(IMPUTED)] = Past(
             data.site,
             Kept(value, there | jnp.asarray(imputed.kept.where), None, data.kept.masked),
             data.density + imputed.density,
@@ -119,7 +124,7 @@ def _any_coordinate(coordinates: Tensor, like: Mask) -> Mask:
 
 
 def _outcome(
-    trace: Trace, flags: Flags, keep: Keep, past: Mapping[str, _Past]
+    trace: Trace, flags: Flags, keep: Keep, past: Mapping[str, Past]
 ) -> TracedRun[tuple[DrawResult, Flags]]:
     """Collect the new run's sites, flags, and inputs for the padding check.
 
@@ -135,7 +140,7 @@ def _outcome(
         elif not is_factor(site):
             value, is_scored = per_draw.entries(site)
             is_scored = jnp.broadcast_to(extend_to(is_scored, value.ndim), value.shape)
-            is_kept, was_gap, was_masked = _old_masks(past.get(name), value)
+            is_kept, was_gap, was_masked = old_masks(past.get(name), value)
             is_nan = per_draw.is_nan_draw(site)
             # A gap whose covariate is missing too has no valid distribution, so it stays a gap.
             sites[name] = Entries(value, is_scored & ~(was_gap & extend_to(is_nan, value.ndim)))
@@ -154,8 +159,9 @@ def _outcome(
         effects.add(
             f"site '{name}': the new run changes the law of {{entry}}, which was fitted, or no "
             "longer reaches it, so it rewrites the past. Keep the old part of every argument as it "
-            "was, and carry the site's value in place of the data.",
-            old.is_scored & ~_has_same_distribution(trace[name], old)
+            "was, and carry the site's value in place of the data. To ask about another past, use "
+            "`what_if`.",
+            old.is_scored & ~has_same_distribution(trace[name], old)
             if name in trace
             else old.is_scored,
         )
@@ -163,16 +169,16 @@ def _outcome(
     return TracedRun((DrawResult(sites, causes), effects), densities_and_drawn, stale, keep.series)
 
 
-def _old_masks(past: _Past | None, like: Array) -> list[Mask]:
+def old_masks(past: Past | None, like: Array) -> list[Mask]:
     """Masks of the coordinates that were scored, gaps, and masked in the fit, padded to `like`."""
     if past is None:
         return [jnp.zeros(like.shape, bool)] * 3
-    value, where, gaps, masked = past.kept
+    value, where, gaps, masked, _ = past.kept
     masks = [True if where is None else where, *(False if x is None else x for x in (gaps, masked))]
     return [padded(jnp.broadcast_to(mask, value.shape), like.shape) for mask in masks]
 
 
-def _check_data(flags: Flags, site: Message, is_scored: Mask, past: _Past | None) -> Mask:
+def _check_data(flags: Flags, site: Message, is_scored: Mask, past: Past | None) -> Mask:
     """Flag observations that are new, changed or dropped, and return where the site has data."""
     results = record_of(site).results or notes_of(site).results
     if GIVEN not in results:
@@ -181,7 +187,7 @@ def _check_data(flags: Flags, site: Message, is_scored: Mask, past: _Past | None
     is_given, is_old, had_data = is_given > 0, jnp.zeros_like(is_scored), jnp.zeros_like(is_scored)
     if past is not None and past.site["is_observed"]:
         old = per_draw.as_kept(past.site)
-        had_data, was_gap, _ = _old_masks(past._replace(kept=old), data)
+        had_data, was_gap, _ = old_masks(past._replace(kept=old), data)
         # A dead or masked entry may still hold its old value, which the fit ignored too.
         is_within = padded(jnp.ones(old.value.shape, bool), data.shape)
         is_old = is_within & ~was_gap & jnp.isclose(data, padded(old.value, data.shape), 1e-6, 0)
@@ -189,19 +195,18 @@ def _check_data(flags: Flags, site: Message, is_scored: Mask, past: _Past | None
     flags.add(
         f"site '{name}': a forecast takes the data of the fit, extended by gaps, but {{entry}} "
         "holds a new value, which it would ignore. Mark what is to be drawn with NaN, or with "
-        "`missing` in sf.observe. To take new data in, fit the model to them.",
+        "`missing` in sf.observe. To take new data in, use `update`.",
         is_scored & is_given & ~is_old,
     )
     flags.add(
         f"site '{name}': {{entry}} had data in the fit and is a gap now, but the draws have seen "
-        "those data. Pass them all, or none. To forecast from an earlier origin, fit the model to "
-        "the data before it.",
+        "those data. Pass them all, or none. To forecast from an earlier origin, use `backtest`.",
         is_scored & had_data & ~is_given & (is_scored & had_data & is_given).any(),
     )
     return is_given
 
 
-def _has_same_distribution(site: Message, past: _Past) -> Mask:
+def has_same_distribution(site: Message, past: Past) -> Mask:
     """For each entry of the fit, whether the new run reaches it with the same distribution.
 
     It is enough that the log densities agree, or that the means and variances do. The second test
@@ -231,9 +236,9 @@ def _moments(site: Message) -> tuple[Array, Array]:
     return jnp.broadcast_to(mean, shape), jnp.broadcast_to(variance, shape)
 
 
-def _rounding(past: _Past, mean: Array) -> Array:
+def _rounding(past: Past, mean: Array) -> Array:
     """Estimate how far rounding can move `mean` between two runs, as errors add up over steps."""
-    times = [i for i, axis in enumerate(record_of(past.site).spec.axes) if not axis.is_map]
+    times = record_of(past.site).spec.times
     size = jnp.where(extend_to(past.is_scored, mean.ndim), jnp.abs(mean), 0)
     size = size.max(times, keepdims=True, initial=0)
     if _support_of_one(past.site) is not constraints.real:  # the state is most likely its log

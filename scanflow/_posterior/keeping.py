@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
+from numpyro.distributions import Distribution
 
 from scanflow._compat.numpyro_internals import Message
 from scanflow._ir.marks import mark
 from scanflow._sites.gaps import Marginal, as_support_type, complete, has_marginals
 from scanflow._sites.layers import reads_nan, require_sampler, unwrapped, with_event_axes
+from scanflow._sites.location_scale import location_scale
 from scanflow._sites.masked import masked_entries
 from scanflow._sites.record import Notes, clear_sample_shape, full_shape, is_factor, notes_of
 from scanflow._trace import given
@@ -31,6 +33,7 @@ class Kept(NamedTuple):
     where: Tensor | None  # the coordinates that were live and scored; None for all
     gaps: Mask | None = None  # those that were reached and had no data
     masked: Mask | None = None  # those that were reached under `handlers.mask`
+    shocks: Array | None = None  # to keep in place of the values, wherever they are not NaN
 
 
 def padded(array: Array, shape: Shape) -> Array:
@@ -83,6 +86,8 @@ class Keep(StepHandler):
         msg["value"], notes.present, notes.prefixes = None, None, []
 
         kept = self._at_this_step(msg, loops) if name in self._kept else None
+        if kept is not None and kept.shocks is not None:
+            kept = kept._replace(value=_with_shocks(fn, kept.value, kept.shocks))
         if kept is not None and kept.where is None:
             msg["value"], kept = kept.value, None
         else:
@@ -143,6 +148,15 @@ class Keep(StepHandler):
             if masked is not None and data is not None:
                 value = jnp.where(masked, data, value)
         msg["value"] = value
+
+
+def _with_shocks(fn: Distribution, old: Array, shocks: Array) -> Array:
+    """The value that these shocks give. It is exactly the old one unless the law has changed."""
+    if (form := location_scale(fn)) is None:
+        return old
+    implied, rounding = form.to_shocks(old)
+    is_same = jnp.isnan(shocks) | (jnp.abs(implied - shocks) <= 8 * rounding)
+    return jnp.where(is_same, old, form.from_shocks(shocks)[0])
 
 
 def _with_kept(msg: Message, drawn: Array, kept: Kept, masked: Mask | None) -> Array:

@@ -29,9 +29,8 @@ from scanflow._compat import jax_internals
 from scanflow._data import as_numpy
 from scanflow._ir.dependence import Dependence, Sources
 from scanflow._ir.graph import Graph, Node, Var, stage, trace_arrays
-from scanflow._ir.marks import role_of
+from scanflow._ir.marks import role_of, summaries
 from scanflow._ir.taint import Tainted, Tracking, still_nan
-from scanflow._ir.traits import Trait
 from scanflow._ir.trees import is_key
 from scanflow._tuning import with_data_as_given
 from scanflow._types import Mask, Traced
@@ -122,12 +121,7 @@ class _Padding(Tracking):
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._summaries: set[Node] = set()
-        is_inside = False
-        for node in graph.nodes:
-            is_inside = role_of(node) == "begin" or (is_inside and role_of(node) != "end")
-            if node.has(Trait.REDUCES) and not is_inside:
-                self._summaries.add(node)
+        self._summaries = summaries(graph)
 
     def kept(self, node: Node, result: Tainted) -> Mask | None:
         if role_of(node) in _CLEAN:

@@ -1,6 +1,6 @@
 """What `Posterior` computes for one draw. Each function gives arrays with their live masks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 from numpyro import handlers
 
-from scanflow._chains.terms import DRAW, LOG_DENSITY, PROBABILITY
-from scanflow._chains.weights import WEIGHT
+from scanflow._chains.particle.effort import Accuracy
 from scanflow._compat.numpyro_internals import Message
-from scanflow._goal import Goal, QueryKind
+from scanflow._goal import Goal
 from scanflow._ir.trees import extend_to, is_float
-from scanflow._posterior.keeping import Keep, Kept
-from scanflow._primitives.decoding import DATA, Hidden, run_query
+from scanflow._posterior.keeping import Keep, Kept, padded
+from scanflow._primitives.decoding import Hidden, run_query
 from scanflow._sites.distribution import entries_of
-from scanflow._sites.layers import reads_nan, require_sampler
+from scanflow._sites.layers import reads_nan
 from scanflow._sites.masked import masked_entries
 from scanflow._sites.publish import live, record_of
 from scanflow._sites.record import full_shape, is_factor
@@ -46,6 +45,7 @@ class DrawResult(NamedTuple):
 
     sites: dict[str, Entries]
     flags: Flags
+    accuracy: Accuracy | None = None  # of a particle filter
 
 
 class Fit(NamedTuple):
@@ -78,7 +78,7 @@ class Fit(NamedTuple):
             draw = draw | self.hidden_paths(states_key, self.given(draw, key))
         trace, flags = self.as_written(key, draw)
         for name, density in densities(trace).items():
-            _add_nan_densities(flags, name, jnp.isnan(density) & live(trace[name]))
+            add_nan_densities(flags, name, jnp.isnan(density) & live(trace[name]))
         return trace, flags
 
 
@@ -95,7 +95,7 @@ def densities(trace: Trace) -> dict[str, Array]:
     return found
 
 
-def _add_nan_densities(flags: Flags, name: str, entries: Mask) -> None:
+def add_nan_densities(flags: Flags, name: str, entries: Mask) -> None:
     flags.add(
         f"site '{name}' has a NaN density at {{entry}}, so a gap, a NaN covariate or an invalid "
         f"draw reaches it. {nans.REMEDY}",
@@ -115,7 +115,7 @@ def _sites_of(trace: Trace) -> Trace:
     }
 
 
-def _is_data(site: Message) -> bool:
+def is_data(site: Message) -> bool:
     return site["type"] == "sample" and site["is_observed"] and not is_factor(site)
 
 
@@ -165,11 +165,13 @@ def sample(fit: Fit, key: Key, draw: Draw) -> DrawResult:
     return DrawResult({n: entries(x) for n, x in trace.items() if not x.get("is_observed")}, flags)
 
 
-def observed(fit: Fit, key: Key, draw: Draw) -> DrawResult:
-    """The data as they were given, at dead entries too."""
+def observed(fit: Fit, whole: Container[str], key: Key, draw: Draw) -> DrawResult:
+    """The data. The sites in `whole` have them as they were given, at dead entries too."""
     trace, flags = fit.trace(key, draw)
-    data = {name: _value(site) for name, site in trace.items() if _is_data(site)}
-    return DrawResult({name: Entries(x, jnp.array(True)) for name, x in data.items()}, flags)
+    data = {name: entries(site) for name, site in trace.items() if is_data(site)}
+    for name in (name for name in data if name in whole):
+        data[name] = data[name]._replace(live=jnp.array(True))
+    return DrawResult(data, flags)
 
 
 def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]:
@@ -189,29 +191,53 @@ def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]
     return _sites_of(trace), Flags.of(run)
 
 
+class Replicate(NamedTuple):
+    """A run that keeps the latents of the fit, and draws the observations afresh."""
+
+    fitted: Trace
+    trace: Trace
+    result: DrawResult
+
+
 def replicate(fit: Fit, key: Key, draw: Draw) -> DrawResult:
     """Draw every observed site afresh, keeping the latents that were live in the fit."""
+    fitted, _, (sites, flags, _) = replicated(fit, key, draw)
+    return DrawResult({n: x for n, x in sites.items() if n in fitted and is_data(fitted[n])}, flags)
+
+
+def replicated(fit: Fit, key: Key, draw: Draw) -> Replicate:
     fit_key, key = jax.random.split(key)
     fitted, flags = fit.trace(fit_key, draw)
     kept = {name: as_kept(fitted[name]) for name in values_of(fitted)}
     model = partial(fit.model, *fit.args, **fit.kwargs)
     trace, later = rerun(model, Keep(kept, is_forecast=False), key, draw)
+    sites = new_entries(fitted, trace, flags)
+    flags.update(later)
+    return Replicate(fitted, trace, DrawResult(sites, flags))
+
+
+def new_entries(fitted: Trace, trace: Trace, flags: Flags) -> dict[str, Entries]:
+    """The sites of a run that drew the observations afresh. It flags any new draw that is NaN."""
     sites = {}
     for name, site in trace.items():
-        if site["type"] == "sample" and not is_factor(site):
+        if site["type"] != "sample":
+            sites[name] = entries(site)
+        elif not is_factor(site):
             value, is_scored = entries(site)
-            is_scored, old = extend_to(is_scored, value.ndim), kept.get(name)
-            if site["is_observed"]:
+            is_scored = is_new = extend_to(is_scored, value.ndim)
+            old = (
+                as_kept(fitted[name])
+                if name in fitted
+                else Kept(value, jnp.zeros(value.shape, bool))
+            )
+            if not site["is_observed"]:
+                is_new &= False if old.where is None else ~padded(old.where, value.shape)
+            elif old.gaps is not None:
                 # The gaps are drawn and fed forward, but have no data to be compared with.
-                gaps = as_kept(fitted[name]).gaps
-                is_scored &= True if gaps is None else ~gaps
-                sites[name] = Entries(value, is_scored)
-            elif old is not None:
-                is_scored &= False if old.where is None else ~old.where
-            is_nan = is_nan_draw(site)
-            add_nan_draws(flags, name, is_scored.any(range(is_nan.ndim, value.ndim)) & is_nan)
-    flags.update(later)
-    return DrawResult(sites, flags)
+                is_scored = is_new = is_scored & ~padded(old.gaps, value.shape)
+            sites[name], is_nan = Entries(value, is_scored), is_nan_draw(site)
+            add_nan_draws(flags, name, is_new.any(range(is_nan.ndim, value.ndim)) & is_nan)
+    return sites
 
 
 def is_nan_draw(site: Message) -> Mask:
@@ -230,35 +256,3 @@ def add_nan_draws(flags: Flags, name: str, entries: Mask) -> None:
         "gap that later steps read, and give every covariate a value wherever the run can reach.",
         entries,
     )
-
-
-def pointwise(fit: Fit, query: QueryKind, key: Key, draw: Draw) -> DrawResult:
-    """Each observed entry's log density or a draw of it, given the past or the other entries."""
-    sites, is_draw = {}, query == "one_step"
-
-    def check(site: Message) -> None:
-        if is_draw and _is_data(site):
-            require_sampler(site["name"], site["fn"])
-
-    goal, info = MARGINALISED, fit.hidden.info
-    if info.has_marginalised_sites and any(x + WEIGHT in draw for x in info.of_kind("observed")):
-        # An observation's weight was inferred from it, and would foretell an outlier.
-        states_key, key = jax.random.split(key)
-        paths = fit.hidden_paths(states_key, fit.given(draw, key))
-        goal, draw = AS_WRITTEN, draw | {n: x for n, x in paths.items() if n not in info.latents}
-    model = handlers.substitute(fit.given(draw, key), substitute_fn=check)
-    found, flags = run_query(model, fit.hidden, query, key, goal)
-    scored = fit.hidden.info.of_kind(*["observed"] if is_draw else ["observed", "factor"])
-    for name, results in found.items():
-        if name not in scored:
-            continue
-        shape = scored[name].shape or ()
-        reached = results[PROBABILITY].reshape(scored[name].batch_shape)
-        if is_draw:
-            is_there = ~jnp.isnan(results[DATA]).reshape(shape)
-            reached = extend_to(reached, len(shape)) * is_there
-            sites[name] = Entries(results[DRAW].reshape(shape), reached)
-        else:
-            sites[name] = Entries(results[LOG_DENSITY].reshape(reached.shape), reached)
-        _add_nan_densities(flags, name, jnp.isnan(sites[name].value) & ~(reached <= 0))
-    return DrawResult(sites, flags)

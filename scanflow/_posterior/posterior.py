@@ -1,8 +1,9 @@
 """`Posterior`: everything after the fit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, Self
+from numbers import Integral
+from typing import Any, Literal, Self, get_args
 
 import jax
 import numpy as np
@@ -12,34 +13,30 @@ from numpyro.infer import MCMC
 
 from scanflow._accelerate.accelerated import Accelerated, Coordinates
 from scanflow._accelerate.arguments import Arguments, Data, data_in, first_difference
+from scanflow._chains.particle.noise import Unfilterable
 from scanflow._compat import numpyro_internals
 from scanflow._compat.tracebacks import warn
-from scanflow._posterior import arviz, convergence, per_draw, stored_fit
-from scanflow._posterior.batches import over_draws
+from scanflow._filtering import Filtering
+from scanflow._ir.trees import map_leaves
+from scanflow._posterior import arviz, convergence, per_draw, pointwise, stored_fit
+from scanflow._posterior.backtest import backtest
+from scanflow._posterior.backtest_result import Backtest
+from scanflow._posterior.batches import PerDraw, Sites, over_draws
+from scanflow._posterior.contents import Contents
+from scanflow._posterior.dataflow import Dataflow
 from scanflow._posterior.diagnostics import Diagnostics, Summary
 from scanflow._posterior.draws import check_params, checked_draws
 from scanflow._posterior.forecast import forecast as forecast_one
 from scanflow._posterior.subsampling import on_whole_data
+from scanflow._posterior.update import reweighted
+from scanflow._posterior.what_if import what_if as what_if_one
 from scanflow._primitives.decoding import Hidden
 from scanflow._sites.layers import NoSampler
 from scanflow._trace.frame import real_handlers
 from scanflow._trace.model_info import Model, ModelInfo
 from scanflow._types import Key
 
-Sites = dict[str, np.ma.MaskedArray]
-
-
-class Contents(NamedTuple):
-    """The state of a `Posterior`. Everything else can be recomputed from the model."""
-
-    model: Callable
-    args: tuple
-    kwargs: dict
-    draws: dict[str, np.ndarray]
-    size: int  # the number of draws, over all chains
-    chains: int
-    statistics: dict[str, Any]  # the sampler's, by chain
-    diagnostics: dict[str, Any] | None = None  # the fields that `fit` recorded
+Given = Literal["past", "others"]
 
 
 class Posterior:
@@ -105,10 +102,12 @@ class Posterior:
         )
 
     @classmethod
-    def _of(cls, contents: Contents, info: ModelInfo) -> Self:
+    def _of(cls, contents: Contents, info: ModelInfo | None = None) -> Self:
         """Wrap draws that are known to belong to the model."""
         posterior = object.__new__(cls)
-        posterior._contents, posterior._info = contents, info
+        posterior._contents = contents
+        if info is not None:
+            posterior._info = info
         return posterior
 
     @cached_property
@@ -128,11 +127,61 @@ class Posterior:
             partial(on_whole_data, model), args, kwargs, Hidden.of(self._info, draws)
         )
 
-    def _run(self, one: Callable[..., per_draw.DrawResult], key: Key, *options: object) -> Sites:
+    def _plan_filtering(self, unit_axes: Mapping[str, int] | None = None) -> Filtering:
+        model, args, kwargs, draws, *_ = self._contents
+        return Filtering(partial(on_whole_data, model), (args, kwargs), draws, unit_axes)
+
+    @cached_property
+    def _filtering(self) -> Filtering:
+        return self._plan_filtering()
+
+    @cached_property
+    def _dataflow(self) -> Dataflow:
+        return Dataflow(self._bound_model, self._filtering.info)
+
+    def _run(self, label: str, key: Key | int, *attempts: PerDraw) -> Sites:
         require_no_handlers()
-        return over_draws(
-            partial(one, self._fit, *options), key, self._contents.draws, self._contents.size
-        )
+        return over_draws(attempts, _as_key(key), self._contents.draws, self._contents.size, label)
+
+    def _data(self, whole: Container[str] = ()) -> Sites:
+        """The value of each observed site. It is masked where not scored, unless it is in `whole`."""
+        first = {name: x[:1] for name, x in self._contents.draws.items()}
+        data = over_draws([partial(per_draw.observed, self._fit, whole)], _as_key(0), first, 1)
+        return {name: x[0, ...] for name, x in data.items()}
+
+    def _pointwise(self, given: Given, key: Key | int | None = None) -> Sites:
+        """Each observed entry's log density, or with a key a new draw of it."""
+        if given not in get_args(Given):
+            raise ValueError(f'`given` must be "past" or "others", but got {given!r}.')
+        require_no_handlers()
+        label, is_draw = "log_likelihood" if key is None else "replicate", key is not None
+        if given == "past":
+            attempts = pointwise.given_the_past(self._filtering, is_draw)
+        else:
+            self._dataflow.require_no_feedback()
+            attempts = [partial(pointwise.given_the_others, self._fit, is_draw)]
+        return self._run(label, 0 if key is None else key, *attempts)
+
+    def _terms_by_unit(self, unit: str, axes: Mapping[str, int]) -> Sites:
+        """Terms that add up to each person's density, given the latents that people share.
+
+        `axes` has the axis of people in the observed sites, counted from the right.
+        """
+        filtering, info = self._filtering, self._filtering.info
+        if any(
+            axis + len(info.sites[n].shape or ()) in info.sites[n].times for n, axis in axes.items()
+        ):
+            return self._pointwise("past")  # the steps of a loop have an order
+        own = self._dataflow.personal_latents(axes, unit)
+        read = frozenset().union(*(info.densities_read[name] for name in [*axes, *own]))
+        if shared := (read & filtering.hidden) - own.keys():
+            raise ValueError(
+                f"every {unit} reads the hidden site '{min(shared)}', so one {unit} cannot be left "
+                "out exactly. Compare models by their terms given the past, without `unit`."
+            )
+        if own.keys() - filtering.hidden:
+            filtering = self._plan_filtering({**axes, **own})
+        return self._run("log_likelihood", 0, *pointwise.given_the_past(filtering))
 
     @property
     def _by_chain(self) -> dict[str, np.ndarray] | None:
@@ -182,7 +231,7 @@ class Posterior:
 
     def sample(self, key: Key) -> Sites:
         """Every latent and deterministic site, with hidden states drawn from their posterior."""
-        return self._run(per_draw.sample, key)
+        return self._run("sample", key, partial(per_draw.sample, self._fit))
 
     def replicate(self, key: Key, *, one_step: bool = False) -> Sites:
         """Every observed site but factors, drawn afresh. Gaps in the data stay masked.
@@ -190,11 +239,9 @@ class Posterior:
         Live latents are kept. New observations are fed forward, so exits move with them. With
         `one_step`, the model goes on with the real data, and each entry is drawn given the past.
         """
-        return (
-            self._run(per_draw.pointwise, key, "one_step")
-            if one_step
-            else self._run(per_draw.replicate, key)
-        )
+        if one_step:
+            return self._pointwise("past", key)
+        return self._run("replicate", key, partial(per_draw.replicate, self._fit))
 
     def forecast(self, key: Key, *args: object, **kwargs: object) -> Sites:
         """Every sample and deterministic site of a run on new arguments, which extend the old.
@@ -203,18 +250,58 @@ class Posterior:
         drawn: the future, gaps, new subjects and steps after an old exit. The observations must
         be those of the fit, extended by gaps; or None; or all gaps.
         """
-        return self._run(forecast_one, key, (args, kwargs))
+        return self._run("forecast", key, partial(forecast_one, self._fit, (args, kwargs)))
 
-    def log_likelihood(self, *, given: Literal["past", "others"] = "past") -> Sites:
-        """Every observed entry's log density, with hidden states summed or integrated out.
+    def what_if(self, key: Key, *args: object, **kwargs: object) -> Sites:
+        """Every sample and deterministic site of the same past, had the arguments been these.
+
+        Latents outside loops keep their values, and location-scale latents inside keep their shocks,
+        so a changed input flows on through the state. Observed sites are drawn as by `replicate`.
+        With one key, the difference between two calls is the effect, draw by draw.
+        """
+        # An array that is also the fit's would be one input of the program, and another array two.
+        arguments = map_leaves(lambda x: x.copy(), (args, kwargs), (np.ndarray, jax.Array))
+        return self._run("what_if", key, partial(what_if_one, self._fit, arguments))
+
+    def update(self, key: Key, *args: object, **kwargs: object) -> "Posterior":
+        """The posterior given other data, as `sf.fit` would find it on these arguments.
+
+        If they extend the old data and the weights allow it, the draws are reweighted and no MCMC
+        is run. Otherwise the model is fitted again, from these draws. `diagnostics.refitted` says
+        which.
+        """
+        require_no_handlers()
+        key, arguments = _as_key(key), (args, kwargs)
+        if (contents := reweighted(self, key, arguments)) is None:
+            contents = self._refit(arguments, key, self._contents.model)
+        return Posterior._of(contents)
+
+    def backtest(self, key: Key, *, start: int, horizon: int = 1) -> Backtest:
+        """Forecast `horizon` steps from each step since `start`, given only the data before it.
+
+        The parameters, too, have seen only those data: the draws are reweighted, and where that
+        fails the model is fitted again. Covariates count as known.
+        """
+        require_no_handlers()
+        refit = partial(self._refit, self._contents[1:3])
+        return backtest(self, _as_key(key), start, horizon, refit)
+
+    def _refit(self, arguments: Arguments, key: Key, model: Callable) -> Contents:
+        from scanflow._fit.fit import fit_to  # it makes a `Posterior`, so it imports this module
+
+        contents = fit_to(key, model, arguments, init=self)._contents
+        return contents._replace(diagnostics={**(contents.diagnostics or {}), "refitted": True})
+
+    def log_likelihood(self, *, given: Given = "past") -> Sites:
+        """Every observed entry's log density.
 
         Args:
-            given: "past" conditions each entry on those before it, so that the terms add up to the
-                marginal likelihood. "others" conditions it on all the rest, as leave-one-out needs.
+            given: "past" conditions each entry on those before it and on the latents outside loops.
+                Every latent inside a loop is integrated over, so the terms add up to the marginal
+                likelihood. "others" conditions it on all other entries and on the latents that have
+                draws, and is refused if the data are fed forward.
         """
-        if given not in ("past", "others"):
-            raise ValueError(f'`given` must be "past" or "others", but got {given!r}.')
-        return self._run(per_draw.pointwise, jax.random.key(0), given)
+        return self._pointwise(given)
 
     def to_arviz(
         self,
@@ -223,6 +310,7 @@ class Posterior:
         coords: Mapping[str, Sequence] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
         unit: str | None = None,
+        given: Given | None = "past",
     ) -> Any:
         """ArviZ's container, with the posterior, the data, replicates and the log-likelihood.
 
@@ -231,36 +319,46 @@ class Posterior:
         Args:
             coords: Labels, by the name of an axis: a plate's or a loop's, else `time` or `unit`.
             dims: Other names for the axes of a site.
-            unit: The axis to leave out in cross-validation, one index at a time. By default single
-                live entries are left out.
+            unit: The axis to leave out in cross-validation, one index at a time, with the latents
+                that belong to that index alone. By default single live entries are scored.
+            given: What those entries and their replicates are conditioned on, as in
+                `log_likelihood`. None leaves the log-likelihood out, which is quicker.
         """
         backend = arviz.load()
         draws, chains = self._contents.draws, self._contents.chains
-        as_written = ModelInfo(self._bound_model, per_draw.AS_WRITTEN)
+        as_written = self._filtering.info
         observed = as_written.of_kind("observed", "factor")
         axes = arviz.Axes(as_written, coords or {}, dims or {})
-        axes.check_unit(unit, observed)
+        unit_axes = axes.of_unit(unit, observed) if unit is not None else {}
         uncertain = observed.keys() & as_written.deciders
-        if unit is None and uncertain:
+        if unit is None and given is not None and uncertain:
             raise ValueError(
                 f"a latent decides which entries of '{min(uncertain)}' are live, so no single "
                 'entry can be left out. Name the axis of whole subjects, as in `unit="person"`.'
             )
+        terms: Sites = {}
+        if unit is not None:
+            terms = self._terms_by_unit(unit, unit_axes)
+        elif given is not None:
+            try:
+                terms = self._pointwise(given)
+            except Unfilterable as error:  # this is also the way to keep a fit, so it must go on
+                warn(f"to_arviz leaves the log-likelihood out: {error}")
         # Laid out at once, so that the padded terms are freed before the replicates are drawn.
-        given = "others" if unit is None else "past"
-        terms = self._run(per_draw.pointwise, key, given)
-        unscored = {name: x.mask.all(0) for name, x in terms.items() if name not in uncertain}
-        likelihood = axes.likelihood(terms, chains, unit)
+        likelihood, scored = axes.likelihood(terms, chains, unit)
         del terms
-        sample_key, replicate_key = jax.random.split(key)
-        data = over_draws(
-            partial(per_draw.observed, self._fit), key, {k: x[:1] for k, x in draws.items()}, 1
-        )
+        sample_key, replicate_key = jax.random.split(_as_key(key))
         try:
-            replicates = self.replicate(replicate_key)
+            is_paired = given is not None and bool(scored)
+            replicates = (
+                self._pointwise(given, replicate_key)
+                if is_paired
+                else self.replicate(replicate_key)
+            )
         except NoSampler as error:
             warn(f"to_arviz leaves the replicates out: {error}")
             replicates = {}
+        data = self._data(uncertain)
         model, args, kwargs, *_ = self._contents
         hidden = [name for name in as_written.latents if name not in draws]
         record = stored_fit.Record(
@@ -276,12 +374,16 @@ class Posterior:
         groups = {
             "posterior": posterior.assign_attrs({stored_fit.ATTRIBUTE: record.as_json()}),
             stored_fit.SAMPLED: arviz.unlabelled(sampled, chains),
-            "posterior_predictive": axes.dataset(replicates, chains),
-            "observed_data": axes.data(data, unscored),
+            "posterior_predictive": axes.dataset(replicates, chains, scored),
+            "observed_data": axes.dataset(data, None, scored),
             "log_likelihood": likelihood,
             "sample_stats": arviz.statistics(self._contents.statistics),
         }
         return backend({name: group for name, group in groups.items() if group.data_vars})
+
+
+def _as_key(key: Key | int) -> Key:
+    return jax.random.key(int(key)) if isinstance(key, Integral) else key
 
 
 def require_no_handlers(tool: str = "sf.Posterior") -> None:

@@ -87,7 +87,7 @@ def _gate_batch(args: Sequence[Any], axes: Sequence[Any]) -> tuple[Any, Any]:
         return _gate_p.bind(value, live), axis
     if axis is not None and live.size:
         value = jnp.moveaxis(value, axis, 0)
-        donor = first_live(value, live)
+        donor = as_bookkeeping(first_live(value, live))
         value, axis = where(extend_to(live, value.ndim), value, donor), 0
     return _gate_p.bind(value, live.any()), axis
 

@@ -9,20 +9,24 @@ Source: Eisner, Inside-outside and forward-backward algorithms are just backprop
 """
 
 from collections.abc import Container, Mapping
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro import handlers
 
 from scanflow._chains.discrete.forward import IMPOSSIBLE
+from scanflow._chains.particle.noise import Particles, Request
 from scanflow._chains.terms import DRAW, PROBABILITY, VALUE, observation_results
 from scanflow._compat import numpyro_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import ABOUT_OBSERVATIONS, Goal, Query, QueryKind
 from scanflow._ir.compiled import compiled
 from scanflow._ir.flat import flatten
+from scanflow._ir.trees import map_leaves
 from scanflow._primitives import loop
 from scanflow._primitives.step import Body
 from scanflow._sites.layers import Total
@@ -30,9 +34,9 @@ from scanflow._sites.publish import live, record_of
 from scanflow._sites.record import UNMASKED, full_shape
 from scanflow._trace.density import log_joint
 from scanflow._trace.flags import Flags
-from scanflow._trace.frame import Context, stating
+from scanflow._trace.frame import FRAMES, Context, stating
 from scanflow._trace.model_info import Model, ModelInfo
-from scanflow._trace.proxies import DECODED
+from scanflow._trace.proxies import DECODED, planned_shape
 from scanflow._types import Array, Key
 
 Results = dict[str, Mapping[str, Array]]  # keyed by site, and then by the name of the result
@@ -69,26 +73,54 @@ class Hidden(NamedTuple):
         return paths
 
 
+def with_one_draw(model: Model, params: Mapping[str, ArrayLike]) -> Model:
+    """Substitute one draw for a model's latents and params."""
+    # Convert to JAX arrays, since a step could not index a NumPy array by a traced state.
+    values = map_leaves(jnp.asarray, dict(params), np.ndarray)
+
+    def value_of(site: Message) -> ArrayLike | None:
+        value = None if site["type"] == "deterministic" else values.get(site["name"])
+        if value is not None and site["type"] == "sample":
+            loops = tuple(f.context.length for f in FRAMES if f.is_loop)
+            shape = loops + planned_shape(site)
+            if np.ndim(value) > len(shape):
+                raise ValueError(
+                    f"decoding takes one draw, but params['{site['name']}'] has shape "
+                    f"{np.shape(value)} and the site has shape {shape}. Pick one draw, or map "
+                    "over the draws with jax.vmap."
+                )
+        return value
+
+    return handlers.substitute(model, substitute_fn=value_of)
+
+
 def run_query(
     model: Model,
     hidden: Hidden,
     kind: QueryKind,
     key: Key | None = None,
     goal: Goal = Goal(),  # noqa: B008
+    particles: Request | None = None,
 ) -> tuple[Results, Flags]:
     """Run the query `kind`, and return the results for each site concerned and the run's flags.
 
     Each result has its site's batch axes first.
     """
+    # The particle filter's loop stands outside the one that sums.
+    depth = bool(hidden.choices) + bool(particles and particles.is_whole)
 
     def run(weights: dict[str, Array]) -> tuple[Array, tuple[Results, Flags]]:
         query = Query(kind, key, weights, hidden.info.plate_rank)
-        with stating(goal._replace(query=query)) as stated, handlers.trace() as trace:
-            _as_one_step(model) if weights else model()
+        with (
+            stating(goal._replace(query=query)) as stated,
+            handlers.trace() as trace,
+            Particles(particles) if particles else nullcontext(),
+        ):
+            _as_one_step(model, depth)
         results: Results = {}
         for name, site in trace.items():
             if site["type"] in ("sample", "deterministic") and (own := _results_of(site, query)):
-                results[name] = {k: x[0] if weights else x for k, x in own.items()}
+                results[name] = {k: x[(0,) * depth] for k, x in own.items()}
         return log_joint(trace), (results, Flags.of(stated))
 
     def differentiated() -> tuple[Results, Flags]:
@@ -122,15 +154,18 @@ def _results_of(site: Message, query: Query) -> Mapping[str, Array]:
     return results
 
 
-def _as_one_step(model: Model) -> None:
-    """Run the model as a loop of one step, which sums out the discrete sites outside its loops."""
+def _as_one_step(model: Model, depth: int) -> None:
+    """Run the model inside `depth` loops of one step, whose chains reach all of its sites."""
 
     def step(*_: None) -> tuple[None, None]:
-        model()
+        _as_one_step(model, depth - 1)
         return None, None
 
-    nothing = flatten(None, "nothing")
-    loop.run(Context("the model", "map", 1), Body(step, nothing, nothing), loop.Options())
+    if depth:
+        nothing = flatten(None, "nothing")
+        loop.run(Context("the model", "map", 1), Body(step, nothing, nothing), loop.Options())
+    else:
+        model()
 
 
 def run_decoded(context: Context, body: Body, options: loop.Options) -> loop.Ended:

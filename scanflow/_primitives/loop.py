@@ -74,6 +74,7 @@ class Ended(NamedTuple):
     ys: PyTree
     status: Status
     running: Mask | None  # the elements that never exited; None if the loop has no exit
+    skips: bool = False  # whether it has a `continue_if`
 
 
 def run(context: Context, body: Body, options: Options) -> Ended:
@@ -95,7 +96,9 @@ def run(context: Context, body: Body, options: Options) -> Ended:
         carry = whole.init._replace(leaves=outcome.result.carry).tree()
         if whole is not body:  # its carry also holds how many parts have been filled in
             carry = carry[1] if loop.length else body.init.tree()
-        return outcome._replace(result=outcome.result._replace(carry=carry))
+        return outcome._replace(
+            result=outcome.result._replace(carry=carry, skips=bool(loop.exits.skips))
+        )
 
     return conclude(context, compute, [used])
 

@@ -114,7 +114,7 @@ def _observe(
     if observed.notes.present is None:  # a handler replaced the data by a draw, at the gaps too
         return observed.with_old_gaps(seen)
     if not impute:
-        return where(missing, value, seen)
+        return where(missing, _not_padding(value), seen)
     fills_part = is_partial and has_marginals(fn)
     imputation = Completion(marginal, shown) if fills_part else fn.expand(marginal.batch_shape)
     infer = {"enumerate": "parallel"} if imputation.has_enumerate_support else {}

@@ -9,8 +9,10 @@ from typing import Any, Literal
 import jax
 import numpy as np
 import numpyro
+from numpyro.primitives import Messenger
 
 from scanflow._compat import jax_internals
+from scanflow._compat.numpyro_internals import Message
 from scanflow._compat.tracebacks import warn
 from scanflow._ir.flat import Flat, flatten
 from scanflow._ir.trees import is_explicitly_sharded, where
@@ -28,6 +30,7 @@ from scanflow._types import Mask, PyTree
 TRUNCATED = -1
 """The `Status.code` of a `while_loop` that reached `max_steps` with its condition still true."""
 
+IS_CONSTANT = "is_constant"  # in the `infer` of the status sites of a loop that has no exit
 # Steps are counted in 32 bits.
 MOST_STEPS = 2**30
 
@@ -89,10 +92,10 @@ def scan(
     flat_xs = flatten(xs, "xs")
     context = Context("sf.scan", "loop", _length("sf.scan", flat_xs, length), bool(reverse))
     options = Options(_as_name("sf.scan", name), strategy, with_status or name is not None)
-    carry, ys, status, _ = run_decoded(
+    carry, ys, status, running, skips = run_decoded(
         context, Body(f, flatten(init, "carry"), flat_xs, until), options
     )
-    _record(status, name)
+    _record(status, name, can_exit=running is not None or skips)
     return (carry, ys, status) if with_status else (carry, ys)
 
 
@@ -140,7 +143,7 @@ def while_loop(
     context = Context("sf.while_loop", "loop", _as_length("sf.while_loop", "max_steps", max_steps))
     options = Options(_as_name("sf.while_loop", name), "auto", with_status or name is not None)
     body = Body(step, flatten(init, "carry"), flatten(None, "xs"))
-    carry, _, status, running = run_decoded(context, body, options)
+    carry, _, status, running, _ = run_decoded(context, body, options)
     assert running is not None  # the condition is an exit
     if is_valueless((status, running)):
         status = status._replace(code=status.steps)
@@ -157,7 +160,7 @@ def while_loop(
             emit(Flag(message, warns_at_once=True), truncated)
         elif not jax_internals.is_tracer(truncated) and np.any(truncated):
             warn(message)
-    _record(status, name)
+    _record(status, name, can_exit=True)
     return (carry, status) if with_status else carry
 
 
@@ -194,12 +197,18 @@ def _as_name(primitive: str, name: object) -> str | None:
     return name
 
 
-def _record(status: Status, name: str | None) -> None:
+def _record(status: Status, name: str | None, can_exit: bool) -> None:
     """Record the status of a named loop as deterministic sites."""
     if name is not None:
-        for field, value in status._asdict().items():
-            if not is_valueless(value):
-                numpyro.deterministic(f"{name}_{field}", value)
+        with nullcontext() if can_exit else _Constant():
+            for field, value in status._asdict().items():
+                if not is_valueless(value):
+                    numpyro.deterministic(f"{name}_{field}", value)
+
+
+class _Constant(Messenger):
+    def process_message(self, msg: Message) -> None:
+        msg["infer"] = {IS_CONSTANT: True}
 
 
 def _as_length(primitive: str, name: str, value: Any) -> int:

@@ -42,6 +42,7 @@ from scanflow._primitives.promotion import Carry
 from scanflow._sites.placeholder import Placeholder
 from scanflow._sites.record import Outside
 from scanflow._trace import masks
+from scanflow._trace.exits import leave
 from scanflow._trace.frame import Context, Frame, both
 from scanflow._trace.proxies import tail_needs_key
 from scanflow._trace.region import Closing, stage_once, zero_if_dead
@@ -164,6 +165,8 @@ def _call_step(frame: Frame, carry: Carry, body: Body) -> tuple[Flat, Flat, Flat
     primitive = frame.context.primitive
     old = carry.inputs(frame)
     row = body.xs._replace(leaves=list(map(frame.step_of, body.xs.leaves)))
+    if frame.context.assumptions.cut is not None:
+        leave("break", frame.count >= frame.context.assumptions.cut)
     result = call_user(body.step, old.tree(), row.tree())
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(

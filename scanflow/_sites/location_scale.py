@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 from numpyro import distributions as dist
 from numpyro.distributions import Distribution, transforms
 from numpyro.distributions.transforms import Transform
@@ -40,11 +41,30 @@ class LocationScale(NamedTuple):
             value = bijection(value)
         return value, terms.sum(range(-core.event_dim, 0))
 
+    def to_shocks(self, value: Array) -> tuple[Array, Array]:
+        """The shocks that give a value, and how far rounding alone can move them."""
+        core = self.core
+        for bijection in self.bijections[::-1]:
+            value = bijection.inv(value)
+        residual = value - core.loc
+        if isinstance(core, dist.MultivariateNormal):
+            tril = jnp.broadcast_to(core.scale_tril, residual.shape + residual.shape[-1:])
+            shocks = solve_triangular(tril, residual[..., None], lower=True)[..., 0]
+            scale = jnp.diagonal(tril, 0, -2, -1)
+        else:
+            shocks, scale = _ratio(residual, core.scale), core.scale
+        size = jnp.abs(value) + jnp.abs(core.loc) + bool(self.bijections)
+        return shocks, _ratio(size * jnp.finfo(shocks.dtype).eps, scale)
+
     def as_normal(self) -> Distribution:
         """The same law with normal shocks."""
         core = self.core
         normal = core if core.event_shape else dist.Normal(core.loc, core.scale)
         return dist.TransformedDistribution(normal, self.bijections) if self.bijections else normal
+
+
+def _ratio(size: Array, scale: Array) -> Array:
+    return jnp.where(scale == 0, 0, size / scale)
 
 
 def location_scale(fn: Distribution) -> LocationScale | None:

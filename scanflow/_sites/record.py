@@ -6,7 +6,7 @@ time axis (`stack_site`), until `publish` turns it back into a message.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -117,6 +117,10 @@ class Axis(NamedTuple):
         return self.reverse, self.first_site
 
 
+def times_among(axes: Sequence[Axis]) -> list[int]:
+    return [i for i, axis in enumerate(axes) if not axis.is_map]
+
+
 @dataclass(frozen=True, eq=False)
 class Outside:
     """What ties a site to the handlers outside its step. It may hold tracers of theirs."""
@@ -173,6 +177,11 @@ class SiteSpec:
     open_plates: frozenset[int] | None = None
     covers: frozenset[str] = frozenset()
     output: Hashable = None
+
+    @property
+    def times(self) -> list[int]:
+        """The axes that belong to loops over time, and not to `sf.map`."""
+        return times_among(self.axes)
 
     @property
     def identity(self) -> Hashable:

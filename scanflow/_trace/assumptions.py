@@ -34,6 +34,7 @@ class Assumptions:
             primitive keeps this set for all those inside it.
         read_last_states: The final-state sites of inner loops that later code turned out to read.
             The outermost primitive keeps this set too.
+        cut: The number of steps after which a backtest ends this loop.
     """
 
     validates: bool = True
@@ -44,6 +45,7 @@ class Assumptions:
     start_is_state: bool = True
     not_accelerated: set[str] = field(default_factory=set)
     read_last_states: set[str] = field(default_factory=set)
+    cut: Any = None
 
     def forget_carry(self) -> None:
         self.promotions, self.site_shapes = [], {}

@@ -73,13 +73,13 @@ class Flags(OrderedDict[tuple[str, Shape], Array]):
             key = message, entries.shape
             self[key] = jnp.where(self[key] >= 0, self[key], first) if key in self else first
 
-    def raise_first(self) -> None:
+    def raise_first(self, kind: type[ValueError] = ValueError) -> None:
         """Raise an error for the first flag set. Values must be concrete, and may be batched."""
         for (message, shape), places in self.items():
             if (found := np.ravel(places)[np.ravel(places) >= 0]).size:
                 entry = list(map(int, np.unravel_index(found[0], shape)))
                 name = f"entry {entry}" if entry else "its one entry"
-                raise ValueError(message.replace("{entry}", name))
+                raise kind(message.replace("{entry}", name))
 
     def warn(self) -> None:
         """Pass the flags on to whatever surrounds the run, which warns unless it collects them."""

@@ -30,7 +30,7 @@ from scanflow._sites.gaps import family_of
 from scanflow._sites.location_scale import location_scale
 from scanflow._sites.masked import has_mask
 from scanflow._sites.publish import record_of
-from scanflow._sites.record import Axis, choices_of, full_shape, is_factor
+from scanflow._sites.record import Axis, choices_of, full_shape, is_factor, times_among
 from scanflow._trace.frame import stating
 from scanflow._types import Array, PyTree, Shape
 
@@ -55,6 +55,16 @@ class SiteInfo(NamedTuple):
     may_be_dead: bool = False
     has_mask: bool = False  # from `handlers.mask`
     infer: Mapping[str, Any] = {}  # noqa: RUF012  (never changed in place)
+
+    @property
+    def times(self) -> list[int]:
+        """The axes that belong to loops over time, and not to `sf.map`."""
+        return times_among(self.axes)
+
+    @property
+    def outer_loop(self) -> Hashable:
+        """What identifies the outermost loop over time around the site, or None if it is in none."""
+        return tuple(x.order for x in self.axes[: self.times[0] + 1]) if self.times else None
 
 
 class _Values(NamedTuple):
@@ -256,7 +266,8 @@ def _site_info(site: Message, families: set[str] | None) -> SiteInfo:
     place = record_of(site).spec.axes, tuple(site["cond_indep_stack"]), families is not None
     if site["type"] != "sample":
         is_array = jax.tree_util.all_leaves([site["value"]])
-        return SiteInfo(site["type"], np.shape(site["value"]) if is_array else None, *place)
+        shape = np.shape(site["value"]) if is_array else None
+        return SiteInfo(site["type"], shape, *place, infer=site.get("infer", {}))
     fn, shape, unconstrained = site["fn"], full_shape(site), None
     if families and not is_discrete(site):
         with suppress(NotImplementedError):  # a support need not have a bijection

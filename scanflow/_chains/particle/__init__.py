@@ -1,0 +1,1 @@
+"""A particle filter, for the latent series that can be neither summed nor integrated out."""

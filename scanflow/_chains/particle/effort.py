@@ -1,0 +1,64 @@
+"""How many particles a filter gets, and when its answer is accurate enough.
+
+A draw climbs `LADDER` until the errors of its log terms are within the targets. At the top, they must
+be within the wider limits, or the filter has failed.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from scanflow._chains.particle.noise import Effort, Unfilterable
+from scanflow._trace.flags import Flags
+from scanflow._types import Array
+
+LADDER = (
+    Effort(128, 1.5, False),
+    Effort(256, 2.0, True),
+    Effort(1024, 3.0, True),
+    Effort(4096, 3.0, True),
+    Effort(16384, 3.0, True),
+)
+# For the worst term, and for the root mean square of all terms.
+_TARGETS, _LIMITS = (0.15, 0.025), (0.4, 0.1)
+_MOST_NUMBERS = 2**24  # over all particles
+
+
+class Accuracy(NamedTuple):
+    falls_short: Array  # of the targets
+    failures: Flags
+
+    def require(self) -> None:
+        """Raise unless the errors are within the limits. The values must be concrete."""
+        self.failures.raise_first(Unfilterable)
+
+
+def within_memory(width: float) -> tuple[Effort, ...]:
+    """The ladder for particles that each hold `width` numbers."""
+    return LADDER[:1] + tuple(x for x in LADDER[1:] if 2 * x.particles * width <= _MOST_NUMBERS)
+
+
+def accuracy_of(errors: Mapping[str, Array]) -> Accuracy:
+    """`errors` has one for each entry of each site, which is 0 if the entry is not scored."""
+    falls_short, failures = jnp.array(False), Flags()
+    for name, own in errors.items():
+        failures.add(
+            f"site '{name}' reads the outputs of an earlier loop, and one of its rows reads a later "
+            "step than its own, so it has no past to be given. Observe it inside that loop.",
+            jnp.isnan(own).any(),
+        )
+    for name, own in errors.items():
+        worst, typical = (
+            own.max(initial=0),
+            jnp.sqrt((own**2).sum() / jnp.maximum((own > 0).sum(), 1)),
+        )
+        falls_short |= (worst > _TARGETS[0]) | (typical > _TARGETS[1])
+        failures.add(
+            f"site '{name}': the particle filter has degenerated at the step of {{entry}}, even with "
+            "the most particles that it takes. Either that observation is all but impossible given "
+            "the past, so correct it, mark it as a gap or allow heavier tails; or too many hidden "
+            'series are coupled. given="others" needs no filter.',
+            (own > _LIMITS[0]) | ((own == worst) & (typical > _LIMITS[1])),
+        )
+    return Accuracy(falls_short, failures)
