@@ -24,9 +24,9 @@ from scanflow._types import Array, Key
 H = TypeVar("H")
 Method = Literal["marginalize", "whiten", "pack"]
 
-# The first four are about the hidden sites, and the last three about the observations.
-QueryKind = Literal["smooth", "mode", "draw", "filter", "past", "others", "one_step"]
-ABOUT_OBSERVATIONS = ("past", "others", "one_step")
+# The first four are about the hidden sites, and the last four about the observations.
+QueryKind = Literal["smooth", "mode", "draw", "filter", "past", "others", "one_step", "others_draw"]
+ABOUT_OBSERVATIONS = ("past", "others", "one_step", "others_draw")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,16 @@ class Query:
     dummy_weights: Mapping[str, Array]
     plate_rank: int
     keys_drawn: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def is_draw(self) -> bool:
+        """Whether it asks for new draws of the observations."""
+        return self.kind in ("one_step", "others_draw")
+
+    @property
+    def is_two_sided(self) -> bool:
+        """Whether each observed entry is given all the others, the later ones too."""
+        return self.kind in ("others", "others_draw")
 
 
 class Goal(NamedTuple):

@@ -151,13 +151,16 @@ class IntegratedChain(PlannedChain):
             jnp.broadcast_to(scored_entries(x.fn, x.live), x.log_prob.shape).astype(float)
             for x in dependents
         ]
-        if query.kind == "one_step":
-            draws = queries.one_step_draws(filter, self._calls(), self.key(query))
+        if query.is_draw:
+            if query.is_two_sided:
+                draws = queries.draws_given_the_others(filter, self._entries(), self.key(query))
+            else:
+                draws = queries.one_step_draws(filter, self._calls(), self.key(query))
             return {PROBABILITY: is_scored, DRAW: self._as_sites(self.members.dependents, draws)}
-        if query.kind == "past":
-            terms = queries.given_the_past(filter, self._calls())
-        else:
+        if query.is_two_sided:
             terms = queries.given_the_others(filter, self._entries())
+        else:
+            terms = queries.given_the_past(filter, self._calls())
         return {PROBABILITY: is_scored, LOG_DENSITY: self._per_entry(terms)}
 
     def key(self, query: Query, use: str = "chain") -> Key:

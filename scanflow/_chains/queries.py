@@ -26,6 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from scanflow._chains.leave_one_out import leave_each_out
 from scanflow._types import Array, Key
 
 T = TypeVar("T")
@@ -140,20 +141,24 @@ def given_the_others(filter: Filter, entries: np.ndarray) -> Array:
     In `entries`, of shape `(N, p)`, the coordinates of one event have the same number.
     """
 
-    def update_if(belief: Belief, row: tuple[Observation, Array]) -> tuple[Belief, Array]:
-        updated, log_density = filter.update(belief, row[0])
-        return jax.tree.map(partial(jnp.where, row[1]), updated, belief), log_density
+    def update(belief: Belief, observation: Observation, _: Array) -> tuple[Belief, Array]:
+        return filter.update(belief, observation)
 
-    def of_step(belief: Belief, observations: Observation, entries: Array) -> Array:
-        def share(i: Array) -> Array:
-            is_own = entries == entries[i]
-            given_others, _ = lax.scan(update_if, belief, (observations, ~is_own))
-            return lax.scan(update_if, given_others, (observations, is_own))[1][i]
+    return leave_each_out(update, filter.smooth(predictions(filter)), filter.observations, entries)
 
-        return jax.vmap(share)(jnp.arange(len(entries)))
+
+def draws_given_the_others(filter: Filter, entries: np.ndarray, key: Key) -> Array:
+    """New observations. Those of one entry are drawn jointly, given the real data of all others."""
+
+    def update(carry: tuple[Belief, Array], row: tuple, is_first: Array) -> tuple[tuple, Array]:
+        (belief, w), (observation, (w_key, key)) = carry, row
+        w = jnp.where(is_first, filter.draw(belief, w_key), w)
+        return (filter.update(belief, observation)[0], w), filter.simulate(w, observation, key)
 
     beliefs = filter.smooth(predictions(filter))
-    return at_every_step(of_step, beliefs, filter.observations, _repeated(filter, entries))
+    keys = jax.random.split(key, (*_repeated(filter, entries).shape, 2))
+    unused = at_every_step(filter.draw, beliefs, keys[:, :, 0, 0])  # gives w its shape
+    return leave_each_out(update, (beliefs, unused), (filter.observations, keys), entries)
 
 
 def one_step_draws(filter: Filter, calls: np.ndarray, key: Key) -> Array:

@@ -123,13 +123,16 @@ def observation_results(
 ) -> dict[str, Array]:
     """An observed site's results, conditional on all the values that it depends on.
 
-    `PROBABILITY` says whether each entry is scored. The other result is a new `DRAW` for the query
-    "one_step", and otherwise the `LOG_DENSITY`. Each has one axis after the batch, which holds the
+    `PROBABILITY` says whether each entry is scored. The other result is a new `DRAW` if the query
+    asks for one, and otherwise the `LOG_DENSITY`. "others_draw" gets both, since the entries of a
+    site are evidence for each other. Each result has one axis after the batch, which holds the
     flattened event of a draw and has size 1 for the others.
     """
     results = {PROBABILITY: jnp.broadcast_to(scored_entries(fn, live), log_prob.shape)[..., None]}
-    if query.kind != "one_step" or query.key is None:
-        return results | {LOG_DENSITY: log_prob[..., None]}
+    if query.is_two_sided or not query.is_draw:
+        results[LOG_DENSITY] = log_prob[..., None]
+    if not query.is_draw or query.key is None:
+        return results
     key = key_for(query.key, name, [frame for frame in FRAMES if frame.is_loop])
     draw = fn.expand(log_prob.shape).sample(key)
     return results | {DRAW: draw.reshape(*log_prob.shape, math.prod(fn.event_shape))}

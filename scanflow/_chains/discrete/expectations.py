@@ -1,4 +1,4 @@
-"""Filtering, pointwise likelihoods and one-step draws for discrete chains, by forward-backward.
+"""Filtering, pointwise likelihoods and new observations for discrete chains, by forward-backward.
 
 For each entry of a site, the step computes a quantity g(v) that depends on the discrete variables v
 of that step, including the previous state (see `terms.py`). The result is the expectation
@@ -10,10 +10,11 @@ of that step, including the previous state (see `terms.py`). The result is the e
     "past"        the observation's density             all that the program reaches before it
     "others"      the observation's density             all other entries
     "one_step"    a new draw, for one sampled v         all that the program reaches before it
+    "others_draw" a new draw, for one sampled v         all other entries
 
 p(v | evidence) is proportional to the product of the forward message, those of the step's own
-factors that are evidence and, for "others", the backward message. See Rabiner, A Tutorial on Hidden
-Markov Models and Selected Applications in Speech Recognition (1989).
+factors that are evidence and, for a two-sided query, the backward message. See Rabiner, A Tutorial
+on Hidden Markov Models and Selected Applications in Speech Recognition (1989).
 
 A loop takes the expectation over its own variables only. It also passes on the log weight of the
 evidence that it used, which an enclosing loop needs for the posterior of its own variables. The
@@ -104,7 +105,7 @@ class _Steps:
         self._summation, self._terms, self._last = summation, terms, last
         query = summation.context.mode.query
         assert query is not None
-        self._kind, self._key = query.kind, query.key
+        self._kind, self._key, self._is_two_sided = query.kind, query.key, query.is_two_sided
 
     @cached_property
     def _chain(self) -> OverTime | None:
@@ -147,20 +148,20 @@ class _Steps:
     def _rest(self, table: Array, axes: Sequence[int]) -> Array:
         """For each position along `axes`, the sum of `table` over the earlier positions.
 
-        For the query "others", the sum is over all other positions.
+        For a two-sided query, the sum is over all other positions.
         """
         moved = jnp.moveaxis(table, axes, range(len(axes)))
         flat = moved.reshape(-1, *moved.shape[len(axes) :])
         zero = jnp.zeros_like(flat[:1])
         # Sum from both ends. Subtracting an entry from the total would lose precision, or give NaN.
         rest = jnp.concatenate([zero, flat[:-1].cumsum(0)])
-        if self._kind == "others":
+        if self._is_two_sided:
             rest += jnp.concatenate([lax.cumsum(flat[1:], reverse=True), zero])
         return jnp.moveaxis(rest.reshape(moved.shape), range(len(axes)), axes)
 
     @cached_property
     def _other_steps(self) -> list[Factor]:
-        """For each step, the evidence from earlier steps, and for "others" from later ones too."""
+        """For each step, the evidence from earlier steps, and if two-sided from later ones too."""
         factors = [self._over_steps(factor) for factor in self._outside_chain]
         if self._chain is None:
             return factors
@@ -172,7 +173,7 @@ class _Steps:
         before = jnp.moveaxis(jnp.concatenate([start.astype(shares.dtype), shares[:-1]]), -1, 0)
         earlier = jnp.concatenate([jnp.zeros_like(totals[:1]), totals[:-1].cumsum(0)])
         factors += [Factor(before, (STATE,), plates, STATE), Factor(earlier, (), plates, STATE)]
-        return factors + (self._later_steps(self._chain) if self._kind == "others" else [])
+        return factors + (self._later_steps(self._chain) if self._is_two_sided else [])
 
     def _later_steps(self, chain: OverTime) -> list[Factor]:
         """The backward messages, as a function of each step's previous state and carried sites.
@@ -274,7 +275,7 @@ class _Steps:
         inside = [x.site.spec.name in spec.covers or x is summand for x in self._terms]
         if self._kind == "filter" and not spec.covers:
             known = self._factors
-        elif self._kind == "others":
+        elif self._is_two_sided:
             known = [f for f, is_inside in zip(self._factors, inside, strict=True) if not is_inside]
         else:
             if self._kind != "filter" and any(x.variables for x in values.values()):

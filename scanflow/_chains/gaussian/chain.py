@@ -91,7 +91,7 @@ class GaussianChain(ChainInLogs, IntegratedChain):
     def filter(self, context: Context, inputs: Inputs) -> KalmanFilter:
         model, query = self._model(inputs), context.mode.query
         replicates = model.signals
-        if query is not None and query.kind == "one_step" and self.dependents:
+        if query is not None and query.is_draw and self.dependents:
             replicates = shifted(replicates, self._noise(inputs, self.key(query, "noise")))
         parts = model.system, model.values, replicates, model.constants
         has_logs = self.log_latents.any() or self.log_dependents.any()
