@@ -23,7 +23,7 @@ from scanflow._accelerate.accelerated import LAST, as_written
 from scanflow._accelerate.arguments import Arguments
 from scanflow._accelerate.eligibility import size_of
 from scanflow._chains.particle.chain import ERROR
-from scanflow._chains.particle.effort import LADDER, Accuracy, accuracy_of, within_memory
+from scanflow._chains.particle.effort import LADDER, Accuracy, accuracy_of, ladder
 from scanflow._chains.particle.noise import Effort, Request
 from scanflow._compat import jax_internals
 from scanflow._compat.numpyro_internals import Message
@@ -38,6 +38,8 @@ from scanflow._trace.model_info import Model, ModelInfo, is_discrete, reading
 from scanflow._types import Array, Key, Shape
 
 Draw = Mapping[str, ArrayLike]
+ALL_STEPS = np.array([2**30])  # as `Setting.origins`
+_LAG = 24  # steps in which a filter can forget the point that it started from
 
 
 class Part(NamedTuple):
@@ -54,6 +56,22 @@ class Part(NamedTuple):
 
     def __or__(self, other: "Part") -> "Part":
         return Part(*(x | y for x, y in zip(self, other, strict=True)))
+
+
+class Setting(NamedTuple):
+    """What may differ between the runs of one plan.
+
+    Attributes:
+        origins: For each of these numbers of steps, the particle filter draws a path given their data.
+        around: Wraps the model in a handler.
+        first: The first step whose results are wanted. A particle filter then starts a few steps
+            earlier from the draw's own path, if it has one, and its terms are given that path too.
+    """
+
+    effort: Effort = LADDER[0]
+    origins: ArrayLike | None = None
+    around: Callable[[Model], Model] = lambda model: model
+    first: int = 0
 
 
 class Answer(NamedTuple):
@@ -126,7 +144,7 @@ class Filtering:
 
     def _can_run(self, part: Part) -> bool:
         with suppress(ValueError):
-            jax.eval_shape(lambda: self.run_part(part, "past", {}, jax.random.key(0))[1])
+            jax.eval_shape(lambda: self.run_part(part, "past", {}, jax.random.key(0), Setting())[1])
             return True
         return False
 
@@ -143,23 +161,16 @@ class Filtering:
             for site in (self.info.sites[name] for name in part.sites):
                 is_stored = self.is_whole(part) or (keeps_paths and site.kind == "latent")
                 width += size_of(site) / (1 if is_stored else site.batch_shape[site.times[0]] or 1)
-        return within_memory(width) if self.by_particles else LADDER[:1]
+        entries = sum(map(size_of, self.info.of_kind("observed").values()))
+        return ladder(entries, width) if self.by_particles else LADDER[:1]
 
-    def run(
-        self,
-        kind: QueryKind,
-        draw: Draw,
-        key: Key,
-        effort: Effort,
-        origins: Array | None = None,
-        around: Callable[[Model], Model] = lambda model: model,
-    ) -> Answer:
-        """Answer a query for every site. `around` may wrap the model in a handler."""
-        results, flags = self.run_part(self.exact, kind, draw, key, around=around)
+    def run(self, kind: QueryKind, draw: Draw, key: Key, setting: Setting) -> Answer:
+        """Answer a query for every site."""
+        results, flags = self.run_part(self.exact, kind, draw, key, setting)
         # A flag could be due to the arbitrary values of another part.
         flags = Flags() if self.by_particles else flags
         for part in self.by_particles:
-            results |= self.run_part(part, kind, draw, key, effort, origins, around)[0]
+            results |= self.run_part(part, kind, draw, key, setting)[0]
         return Answer(results, flags, self.accuracy(results))
 
     def accuracy(self, results: Results) -> Accuracy:
@@ -175,14 +186,7 @@ class Filtering:
         return self.integrating.plan.last_shapes[latent.removesuffix(LAST)]
 
     def run_part(
-        self,
-        part: Part,
-        kind: QueryKind,
-        draw: Draw,
-        key: Key,
-        effort: Effort = LADDER[0],
-        origins: Array | None = None,
-        around: Callable[[Model], Model] = lambda model: model,
+        self, part: Part, kind: QueryKind, draw: Draw, key: Key, setting: Setting
     ) -> tuple[Results, Flags]:
         """The results for the sites of one part."""
         if not part.hidden and self.by_particles and not self._has_data(part):
@@ -190,7 +194,7 @@ class Filtering:
         held = {name: x for name, x in draw.items() if self.holds(name)}
         plan = self.integrating.plan
         model = self.integrating.given(plan.methods.keys() - part.marginalised)
-        given = with_one_draw(around(self._bound(model)), held)
+        given = with_one_draw(setting.around(self._bound(model)), held)
 
         def run() -> None:
             with (
@@ -199,15 +203,29 @@ class Filtering:
             ):
                 given()
 
-        request = None
-        if part.by_particles:
-            is_whole = self.is_whole(part)
-            axes = (
-                self._unit_axes if is_whole and part.sites <= {*(self._unit_axes or ())} else None
-            )
-            request = Request(part.by_particles, is_whole, effort, _seed(held), axes, origins)
+        request = self._request(part, draw, _seed(held), setting) if part.by_particles else None
         results, flags = run_query(run, self.summing(part), kind, key, particles=request)
         return {n: x for n, x in results.items() if n in part.sites | part.hidden}, flags
+
+    def _request(self, part: Part, draw: Draw, seed: Key, setting: Setting) -> Request:
+        is_whole, axes = self.is_whole(part), self._unit_axes
+        axes = axes if axes and is_whole and part.sites <= axes.keys() else None
+        origins = None if setting.origins is None else jnp.asarray(setting.origins)
+        request = Request(part.by_particles, is_whole, setting.effort, seed, axes, origins)
+        first = setting.first - _LAG
+        if is_whole or first <= 0 or not part.by_particles <= draw.keys():
+            return request
+        sites = {name: self.info.sites[name] for name in part.by_particles}
+        if any(
+            x.axes[x.times[0]].reverse or np.shape(draw[n])[x.times[0]] <= first
+            for n, x in sites.items()
+        ):
+            return request
+        before = {
+            n: lax.slice_in_dim(jnp.asarray(draw[n]), 0, first, 1, x.times[0])
+            for n, x in sites.items()
+        }
+        return request._replace(first=first, before=before)
 
     def _has_data(self, part: Part) -> bool:
         return not part.sites.isdisjoint(self.info.of_kind("observed", "factor"))
@@ -220,7 +238,7 @@ class Filtering:
         key = jax.random.key(0)
 
         def attempt(effort: Effort) -> Answer:
-            return self.run("filter", draw, key, effort)
+            return self.run("filter", draw, key, Setting(effort))
 
         # One draw can afford more particles, and its moments need them even where it has no data.
         first, *rest = self.efforts()[2:] or self.efforts()[-1:]

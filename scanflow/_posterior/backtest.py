@@ -14,7 +14,7 @@ run on from there as in a forecast.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -30,15 +30,18 @@ from scanflow._accelerate.eligibility import size_of
 from scanflow._chains.particle.chain import ERROR, PATHS
 from scanflow._chains.particle.noise import Effort
 from scanflow._compat.numpyro_internals import Message
-from scanflow._filtering import Filtering
+from scanflow._filtering import ALL_STEPS, Filtering, Setting
 from scanflow._ir.trees import extend_to
+from scanflow._loop.window import Window
 from scanflow._posterior import per_draw, pointwise, reweighting
 from scanflow._posterior.backtest_result import Backtest
 from scanflow._posterior.batches import Sites, over_draws
 from scanflow._posterior.contents import Contents
-from scanflow._posterior.forecast import past_of
+from scanflow._posterior.forecast import Past, past_of
 from scanflow._posterior.keeping import Keep, Kept
 from scanflow._posterior.per_draw import Draw, DrawResult, Entries, Fit
+from scanflow._sites.publish import record_of
+from scanflow._sites.record import outer_loop
 from scanflow._trace.assumptions import Retrace
 from scanflow._trace.flags import Flags
 from scanflow._trace.frame import Frame, StepHandler
@@ -64,6 +67,29 @@ class Cut(StepHandler):
             if assumptions.cut is None:
                 assumptions.cut = self._steps
                 raise Retrace(assumptions)
+
+
+class _KeepBefore(Keep):
+    """Keeps all entries before a window of the loop around these sites, and draws those in it."""
+
+    def __init__(self, past: Mapping[str, Past], sites: Collection[str], window: Window) -> None:
+        super().__init__({name: x.kept for name, x in past.items()}, is_forecast=True)
+        self._window, self._loop = window, _outer_loop(past[min(past.keys() & {*sites})])
+        self._inside = {name for name, x in past.items() if _outer_loop(x) == self._loop}
+
+    def at_this_step(self, msg: Message, loops: list[Frame]) -> Kept:
+        kept = super().at_this_step(msg, loops)
+        if msg["name"] not in self._inside:
+            return kept
+        frame = next(x for x in loops if x.context.kind == "loop")
+        frame.context.window = self._window
+        is_past = frame.new_input(self._window.is_past, self._window.is_past)
+        gaps = None if kept.gaps is None else kept.gaps & is_past
+        return Kept(kept.value, jnp.broadcast_to(is_past, kept.value.shape), gaps)
+
+
+def _outer_loop(past: Past) -> Hashable:
+    return outer_loop(record_of(past.site).spec.axes)
 
 
 def backtest(
@@ -96,8 +122,8 @@ def backtest(
 
     while True:
         fit_key, draw_key = jax.random.split(jax.random.fold_in(key, len(refits)))
-        draws = {name: x for name, x in contents.draws.items() if filtering.holds(name)}
-        attempts = pointwise.given_the_past(filtering, around=cut(end + 1))
+        draws, setting = contents.draws, Setting(around=cut(end + 1), first=start)
+        attempts = pointwise.given_the_past(filtering, setting=setting)
         terms = over_draws(attempts, key, draws, contents.size, "backtest: scores")
         if not refits:
             is_scored = {name: ~terms[name].mask.all(0) for name in times}
@@ -115,7 +141,14 @@ def backtest(
             origin -= 1
         if chosen:
             origins = origin + 1 + np.arange(len(chosen))
-            ahead = _Ahead(posterior._fit, filtering, times, origins, horizon, cut(end))
+            ahead = _Ahead(
+                posterior._fit,
+                filtering,
+                times,
+                origins,
+                horizon,
+                setting._replace(around=cut(end)),
+            )
             attempts = [partial(ahead, effort) for effort in filtering.efforts(keeps_paths=True)]
             found = over_draws(attempts, draw_key, draws, contents.size, "backtest: forecasts")
             rows = np.transpose(chosen), np.arange(len(chosen))
@@ -194,10 +227,10 @@ class _Ahead:
         times: dict[str, int],
         origins: np.ndarray,
         horizon: int,
-        around: Callable,
+        setting: Setting,
     ) -> None:
         self._fit, self._filtering, self._times = fit, filtering, times
-        self._origins, self._horizon, self._around = origins, horizon, around
+        self._origins, self._horizon, self._setting = origins, horizon, setting
         self._loop = filtering.info.sites[next(iter(times))].outer_loop
         # One run of a particle filter on that loop holds the paths for all origins.
         self._in_one_run = [
@@ -215,11 +248,10 @@ class _Ahead:
 
         path_key, key = jax.random.split(key)
         found: dict = {}
+        setting = self._setting._replace(effort=effort, origins=origins.ravel())
         for part in self._in_one_run:
-            every = jnp.asarray(origins.ravel())
-            found |= filtering.run_part(part, "past", draw, path_key, effort, every, self._around)[
-                0
-            ]
+            found |= filtering.run_part(part, "past", draw, path_key, setting)[0]
+        draw = {name: x for name, x in draw.items() if filtering.holds(name)}
         paths = {
             name: jnp.moveaxis(
                 x[PATHS].reshape(*filtering.shape_of(name), *origins.shape), (-2, -1), (0, 1)
@@ -238,24 +270,22 @@ class _Ahead:
         self, effort: Effort, draw: Draw, origin: Array, key: Key, paths: Draw
     ) -> tuple[dict[str, Entries], Flags, dict[str, Array]]:
         filtering, fit = self._filtering, self._fit
-        (path_key, key), cut = jax.random.split(key), partial(Cut, sites=self._times, steps=origin)
+        path_key, key = jax.random.split(key)
+        setting = Setting(effort, ALL_STEPS, partial(Cut, sites=self._times, steps=origin))
         if filtering.exact.hidden:
-            found = filtering.run_part(filtering.exact, "draw", draw, path_key, around=cut)[0]
+            found = filtering.run_part(filtering.exact, "draw", draw, path_key, setting)[0]
             paths = paths | filtering.summing(filtering.exact).paths(found)
         errors = {}
         for part in (x for x in filtering.by_particles if x not in self._in_one_run):
-            found = filtering.run_part(
-                part, "past", draw, path_key, effort, jnp.array([2**30]), cut
-            )[0]
+            found = filtering.run_part(part, "past", draw, path_key, setting)[0]
             errors |= {name: x[ERROR] for name, x in found.items() if ERROR in x}
             paths = paths | {
                 n: x[PATHS].reshape(filtering.shape_of(n)) for n, x in found.items() if PATHS in x
             }
 
         past = past_of(fit.as_written(key, draw | paths)[0])
-        kept = {name: self._before(name, x.kept, origin) for name, x in past.items()}
-        model = partial(fit.model, *fit.args, **fit.kwargs)
-        trace, flags = per_draw.rerun(model, Keep(kept, is_forecast=True), key, draw)
+        keep = _KeepBefore(past, self._times, Window(origin, self._horizon))
+        trace, flags = per_draw.rerun(partial(fit.model, *fit.args, **fit.kwargs), keep, key, draw)
         sites = {}
         for name in (name for name in self._times if name in past):
             (value, is_live), gaps = per_draw.entries(trace[name]), past[name].kept.gaps
@@ -269,14 +299,6 @@ class _Ahead:
             per_draw.add_nan_draws(flags, name, is_live & is_nan)
             sites[name] = Entries(value, is_live)
         return sites, flags, errors
-
-    def _before(self, name: str, kept: Kept, origin: Array) -> Kept:
-        site, shape = self._filtering.info.sites[name], kept.value.shape
-        if site.outer_loop != self._loop:
-            return kept
-        is_past = lax.broadcasted_iota(int, shape, site.times[0]) < origin
-        masks = [x if x is None else x & is_past for x in (kept.where, kept.gaps, kept.masked)]
-        return Kept(kept.value, is_past if masks[0] is None else masks[0], *masks[1:])
 
     def _window(self, array: Array, time: int, origin: Array) -> Array:
         steps = origin + np.arange(self._horizon)

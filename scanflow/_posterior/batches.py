@@ -32,12 +32,13 @@ def over_draws(
     draws: Mapping[str, np.ndarray],
     count: int,
     label: str = "",
+    options: dict = QUICK_EMITTER,
 ) -> Sites:
     """Apply a function to each of `count` draws, with a key for each, and raise if it sets a flag.
 
     A draw gets the next of the `attempts` for as long as its accuracy falls short. The results are
     masked arrays with the draws first. Dead entries are masked, and in float arrays they also hold
-    NaN. If the work takes long, a progress bar shows the `label`.
+    NaN. If the work takes long, a progress bar shows the `label`. `options` are XLA's.
     """
     numbers = np.arange(count, dtype="uint32")
 
@@ -57,7 +58,7 @@ def over_draws(
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like))
     # It does not depend on the number of draws, so one program serves every fit.
     batch = int(np.clip(tuning().batch_bytes // max(size, 1), 1, _MOST_DRAWS))
-    program = cache(lambda level: staged(level).compiled(QUICK_EMITTER, batch))
+    program = cache(lambda level: staged(level).compiled(options, batch))
     # Programs that communicate between devices could deadlock if they ran at once.
     is_local = jax.device_count() == 1 and jax.default_backend() == "cpu"
     threads = min(os.cpu_count() or 1, _MOST_THREADS) if is_local else 1

@@ -85,7 +85,7 @@ class Keep(StepHandler):
             notes.stays_gap = with_event_axes(~notes.present & reads_nan(fn), fn.event_dim)
         msg["value"], notes.present, notes.prefixes = None, None, []
 
-        kept = self._at_this_step(msg, loops) if name in self._kept else None
+        kept = self.at_this_step(msg, loops) if name in self._kept else None
         if kept is not None and kept.shocks is not None:
             kept = kept._replace(value=_with_shocks(fn, kept.value, kept.shocks))
         if kept is not None and kept.where is None:
@@ -116,7 +116,7 @@ class Keep(StepHandler):
         events = (*shape[: len(shape) - rank], int(np.prod(shape[len(shape) - rank :])))
         notes.results = {key: x.reshape(events) for key, x in results.items()}
 
-    def _at_this_step(self, msg: Message, loops: list[Frame]) -> Kept:
+    def at_this_step(self, msg: Message, loops: list[Frame]) -> Kept:
         """Pad what the fit held to the new shape, and take the part for the current step."""
         kept, step_shape = self._kept[msg["name"]], planned_shape(msg)
         whole = (*(loop.context.length or 0 for loop in loops), *step_shape)

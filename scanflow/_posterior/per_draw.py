@@ -43,7 +43,7 @@ class Entries(NamedTuple):
 class DrawResult(NamedTuple):
     """The sites computed for one draw, and the flags that say whether they are valid."""
 
-    sites: dict[str, Entries]
+    sites: dict[Any, Entries]
     flags: Flags
     accuracy: Accuracy | None = None  # of a particle filter
 

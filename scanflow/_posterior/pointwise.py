@@ -1,6 +1,5 @@
 """Each observed entry's log density, or a new draw of it, given the past or the other entries."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -12,7 +11,7 @@ from scanflow._chains.particle.noise import Effort
 from scanflow._chains.terms import DRAW, LOG_DENSITY, PROBABILITY
 from scanflow._chains.weights import WEIGHT
 from scanflow._compat.numpyro_internals import Message
-from scanflow._filtering import Filtering
+from scanflow._filtering import Filtering, Setting
 from scanflow._goal import QueryKind
 from scanflow._ir.trees import extend_to
 from scanflow._posterior.batches import PerDraw
@@ -36,29 +35,41 @@ from scanflow._types import Key
 def given_the_past(
     filtering: Filtering,
     is_draw: bool = False,
-    keeps_paths: bool = False,
-    around: Callable[[Model], Model] = lambda model: model,
+    setting: Setting = Setting(),  # noqa: B008  (a tuple)
 ) -> list[PerDraw]:
     """A function of one draw for each effort that a particle filter may need.
 
-    With `keeps_paths`, the results also hold a draw, given all the data, of each latent that the
-    particle filter integrates over. `around` may wrap the model in a handler.
+    If the setting has one origin, the results also hold the paths that the filter draws for it.
     """
-
-    def wrapped(model: Model) -> Model:
-        return around(_with_samplers(model) if is_draw else model)
+    if is_draw:
+        setting = setting._replace(around=_with_samplers)
 
     def one(effort: Effort, key: Key, draw: Draw) -> DrawResult:
         kind: QueryKind = "one_step" if is_draw else "past"
-        origins = jnp.array([2**30]) if keeps_paths else None
-        results, flags, accuracy = filtering.run(kind, draw, key, effort, origins, wrapped)
+        results, flags, accuracy = filtering.run(kind, draw, key, setting._replace(effort=effort))
         sites = _of_observations(filtering.info, results, flags, is_draw)
         for name, own in results.items():
             if PATHS in own:
                 sites[name] = Entries(own[PATHS].reshape(filtering.shape_of(name)), jnp.array(True))
         return DrawResult(sites, flags, accuracy)
 
-    return [partial(one, effort) for effort in filtering.efforts(keeps_paths)]
+    return [partial(one, effort) for effort in filtering.efforts(setting.origins is not None)]
+
+
+def terms_and_draws(filtering: Filtering) -> list[PerDraw]:
+    """Both results given the past, from one run of each particle filter. The keys are `(is_draw, site)`."""
+
+    def one(effort: Effort, key: Key, draw: Draw) -> DrawResult:
+        setting = Setting(effort, around=_with_samplers)
+        results, flags, accuracy = filtering.run("one_step", draw, key, setting)
+        draws = _of_observations(filtering.info, results, flags, is_draw=True)
+        for part in [filtering.exact, *(x for x in filtering.by_particles if x.marginalised)]:
+            results |= filtering.run_part(part, "past", draw, key, setting)[0]
+        terms = _of_observations(filtering.info, results, flags, is_draw=False)
+        sites = {(i, name): x for i, own in enumerate([terms, draws]) for name, x in own.items()}
+        return DrawResult(sites, flags, accuracy)
+
+    return [partial(one, effort) for effort in filtering.efforts()]
 
 
 def given_the_others(fit: Fit, is_draw: bool, key: Key, draw: Draw) -> DrawResult:

@@ -1,6 +1,7 @@
 """`Posterior`: everything after the fit."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, Literal, Self, get_args
@@ -161,6 +162,21 @@ class Posterior:
             self._dataflow.require_no_feedback()
             attempts = [partial(pointwise.given_the_others, self._fit, is_draw)]
         return self._run(label, 0 if key is None else key, *attempts)
+
+    def _terms_of_entries(self, given: Given | None, key: Key) -> tuple[Sites, Sites | None]:
+        """The terms for ArviZ, and replicates if a particle filter can draw them on its way."""
+        try:
+            if given == "past" and self._filtering.by_particles:
+                with suppress(NoSampler):
+                    both: Any = self._run(
+                        "to_arviz", key, *pointwise.terms_and_draws(self._filtering)
+                    )
+                    terms, draws = ({n: x for (i, n), x in both.items() if i == j} for j in (0, 1))
+                    return terms, draws
+            return {} if given is None else self._pointwise(given), None
+        except Unfilterable as error:  # ArviZ's container is also the way to keep a fit
+            warn(f"to_arviz leaves the log-likelihood out: {error}")
+            return {}, None
 
     def _terms_by_unit(self, unit: str, axes: Mapping[str, int]) -> Sites:
         """Terms that add up to each person's density, given the latents that people share.
@@ -336,25 +352,18 @@ class Posterior:
                 f"a latent decides which entries of '{min(uncertain)}' are live, so no single "
                 'entry can be left out. Name the axis of whole subjects, as in `unit="person"`.'
             )
-        terms: Sites = {}
+        sample_key, replicate_key = jax.random.split(_as_key(key))
         if unit is not None:
-            terms = self._terms_by_unit(unit, unit_axes)
-        elif given is not None:
-            try:
-                terms = self._pointwise(given)
-            except Unfilterable as error:  # this is also the way to keep a fit, so it must go on
-                warn(f"to_arviz leaves the log-likelihood out: {error}")
+            terms, replicates = self._terms_by_unit(unit, unit_axes), None
+        else:
+            terms, replicates = self._terms_of_entries(given, replicate_key)
         # Laid out at once, so that the padded terms are freed before the replicates are drawn.
         likelihood, scored = axes.likelihood(terms, chains, unit)
         del terms
-        sample_key, replicate_key = jax.random.split(_as_key(key))
         try:
-            is_paired = given is not None and bool(scored)
-            replicates = (
-                self._pointwise(given, replicate_key)
-                if is_paired
-                else self.replicate(replicate_key)
-            )
+            if replicates is None and given and scored:
+                replicates = self._pointwise(given, replicate_key)
+            replicates = self.replicate(replicate_key) if replicates is None else replicates
         except NoSampler as error:
             warn(f"to_arviz leaves the replicates out: {error}")
             replicates = {}

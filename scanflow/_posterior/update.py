@@ -20,8 +20,9 @@ import numpy as np
 from scanflow._accelerate.accelerated import Accelerated
 from scanflow._accelerate.arguments import Arguments, data_in
 from scanflow._chains.particle.noise import Unfilterable
+from scanflow._compat.jax_internals import QUICK_EMITTER, QUICK_TO_COMPILE
 from scanflow._compat.numpyro_internals import Message
-from scanflow._filtering import Filtering
+from scanflow._filtering import ALL_STEPS, Filtering, Setting
 from scanflow._posterior import per_draw, pointwise, reweighting
 from scanflow._posterior.batches import over_draws
 from scanflow._posterior.contents import Contents
@@ -60,20 +61,22 @@ def reweighted(old: "Posterior", key: Key, arguments: Arguments) -> Contents | N
         np.random.default_rng(jax.random.key_data(key).tolist()),
     )
     extend = partial(_extended, fit, arguments, grown)
+    options = QUICK_EMITTER if grown else QUICK_TO_COMPILE
     extended = over_draws(
-        [extend], extend_key, _take(contents.draws, checked), len(checked), "update"
+        [extend], extend_key, _take(contents.draws, checked), len(checked), "update", options
     )
     if not extended[_IS_SAME].all():
         return None
 
-    draws = _take({name: contents.draws[name] for name in held}, rows)
+    first = 0 if grown or extended[_FILLS_GAPS].any() else _first_new_step(new.info, before)
+    draws = _take({name: x for name, x in contents.draws.items() if first or name in held}, rows)
     draws |= {name: extended[name].data for name in grown}
     try:
-        attempts = pointwise.given_the_past(new, keeps_paths=True)
+        attempts = pointwise.given_the_past(new, setting=Setting(origins=ALL_STEPS, first=first))
         results = over_draws(attempts, path_key, draws, len(rows), "update")
         terms = {name: results.pop(name) for name in before.of_kind("observed", "factor")}
         log_weights = sum(map(reweighting.total, terms.values()), np.zeros(len(rows)))
-        if grown or extended[_FILLS_GAPS].any() or not _only_appends(new.info, before):
+        if not first:
             log_weights -= sum(map(reweighting.total, old.log_likelihood().values()))[rows]
         else:  # the old entries keep their terms
             for name, x in terms.items():
@@ -85,7 +88,9 @@ def reweighted(old: "Posterior", key: Key, arguments: Arguments) -> Contents | N
         return None
 
     chosen = reweighting.resampled(weights, contents.size, random)
-    draws = _take(draws | {name: x.data for name, x in results.items()}, chosen)
+    draws = _take(
+        {name: draws[name] for name in held} | {name: x.data for name, x in results.items()}, chosen
+    )
     exact = new.integrating.given(draws)
     if exact.plan.methods:
         data = data_in(model, arguments) if exact.plan.last_shapes else {}
@@ -116,14 +121,16 @@ def _covers(new: ModelInfo, old: ModelInfo) -> bool:
     )
 
 
-def _only_appends(new: ModelInfo, old: ModelInfo) -> bool:
-    """Whether all the data are in one loop, which has only gained steps at its end."""
+def _first_new_step(new: ModelInfo, old: ModelInfo) -> int:
+    """The old length, if all the data are in one loop that has only gained steps. Otherwise 0."""
     sites = new.of_kind("observed", "factor")
     for name, site in sites.items():
         grown = np.flatnonzero(np.subtract(site.batch_shape, old.sites[name].batch_shape))
         if not site.times or {*grown} - {site.times[0]} or site.axes[site.times[0]].reverse:
-            return False
-    return len({site.outer_loop for site in sites.values()}) == 1
+            return 0
+    if len({site.outer_loop for site in sites.values()}) != 1:
+        return 0
+    return old.sites[name].batch_shape[site.times[0]]
 
 
 class _KeepLatents(Keep):

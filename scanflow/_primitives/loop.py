@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from scanflow._chains.chain import Chain, Stacks, run_around
+from scanflow._chains.chain import Chain, Inputs, Stacks, run_around
 from scanflow._chains.kinds import find_chains
 from scanflow._compaction.compact import Shortcut, compact, offer
 from scanflow._ir.graph import Var
@@ -30,6 +30,7 @@ from scanflow._loop.plan import Strategy
 from scanflow._loop.run import Evaluated
 from scanflow._loop.static import solve_static
 from scanflow._loop.unbounded import can_run_until_exit, run_until_exit
+from scanflow._loop.window import run_window
 from scanflow._primitives.first_steps import with_first_steps
 from scanflow._primitives.promotion import promotions
 from scanflow._primitives.report import report
@@ -109,14 +110,18 @@ def _evaluate(
     """Rewrite and run a traced loop. The carry in the result is a flat list of leaves."""
     log = context.log
     shortcuts: dict[str, Shortcut] = {}
-    loop, args = defer_writes(traced, traced_args, log)
-    if options.strategy == "auto":
-        if can_run_until_exit(loop, in_loop(), log):
-            return Outcome(_until_exit(loop, args, options), [], [])
-        if not context.is_eager:
-            loop, args = solve_static(loop, args, log)
-            loop, args, shortcuts = compact(context, loop, args, chains)
-    loop, evaluated, inputs = run_around(context, loop, args, chains, options.strategy, log)
+    if context.window is not None:
+        loop, args, inputs = traced, traced_args, list[Inputs]()
+        evaluated = run_window(loop, args, context.window)
+    else:
+        loop, args = defer_writes(traced, traced_args, log)
+        if options.strategy == "auto":
+            if can_run_until_exit(loop, in_loop(), log):
+                return Outcome(_until_exit(loop, args, options), [], [])
+            if not context.is_eager:
+                loop, args = solve_static(loop, args, log)
+                loop, args, shortcuts = compact(context, loop, args, chains)
+        loop, evaluated, inputs = run_around(context, loop, args, chains, options.strategy, log)
     stacks = _stack(context, loop, args, evaluated, options.name)
     for chain, own in zip(chains[::-1], inputs[::-1], strict=True):
         stacks = chain.finish(context, own, stacks)

@@ -121,6 +121,12 @@ def times_among(axes: Sequence[Axis]) -> list[int]:
     return [i for i, axis in enumerate(axes) if not axis.is_map]
 
 
+def outer_loop(axes: Sequence[Axis]) -> Hashable:
+    """What identifies the outermost loop over time among these, or None if there is none."""
+    times = times_among(axes)
+    return tuple(axis.order for axis in axes[: times[0] + 1]) if times else None
+
+
 @dataclass(frozen=True, eq=False)
 class Outside:
     """What ties a site to the handlers outside its step. It may hold tracers of theirs."""

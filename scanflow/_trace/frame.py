@@ -100,6 +100,7 @@ class Context:
         self.log = Log()
         # Under `infer_discrete`: finds the paths of all loops, once one has a site to sum out.
         self.decode_model: Callable[[], None] | None = None
+        self.window: Any = None  # a `Window`, if a backtest wants only some steps of this loop
         # These two are kept on the outermost context only: whether there is any exit or branch
         # inside it, and the user's concrete data, each array with a name for error messages.
         self.has_decisions = False

@@ -30,7 +30,7 @@ from scanflow._sites.gaps import family_of
 from scanflow._sites.location_scale import location_scale
 from scanflow._sites.masked import has_mask
 from scanflow._sites.publish import record_of
-from scanflow._sites.record import Axis, choices_of, full_shape, is_factor, times_among
+from scanflow._sites.record import Axis, choices_of, full_shape, is_factor, outer_loop, times_among
 from scanflow._trace.frame import stating
 from scanflow._types import Array, PyTree, Shape
 
@@ -63,8 +63,7 @@ class SiteInfo(NamedTuple):
 
     @property
     def outer_loop(self) -> Hashable:
-        """What identifies the outermost loop over time around the site, or None if it is in none."""
-        return tuple(x.order for x in self.axes[: self.times[0] + 1]) if self.times else None
+        return outer_loop(self.axes)
 
 
 class _Values(NamedTuple):

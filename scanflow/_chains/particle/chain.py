@@ -66,16 +66,26 @@ class ParticleChain(Chain):
         loops, label = [x for x in FRAMES if x.is_loop], min(request.latents)
         pick_key, draw_key = jax.random.split(key_for(query.key, label, loops))
         seed = key_for(request.seed, label, loops)
-        records = filter.run(inputs.fixed, inputs.rows, self.loop.length, seed, pick_key)
+        first, length = request.first, self.loop.length
+        start, skipped = step.first(inputs.fixed), []
+        if first:
+            start, skipped = filter.skip(
+                inputs.fixed, {v: x[:first] for v, x in inputs.rows.items()}
+            )
+            inputs = inputs._replace(rows={var: x[first:] for var, x in inputs.rows.items()})
+        records = filter.run(start, inputs.fixed, inputs.rows, length - first, seed, pick_key)
 
         results = _of_evidence(step, records) | _of_latents(step, records)
         if query.kind == "one_step":
             for position, draws in _draws(step, layout, inputs, records, draw_key).items():
                 results[position][DRAW] = draws
+        results = jax.tree.map(
+            lambda x: jnp.pad(x, [(first, 0)] + [(0, 0)] * (x.ndim - 1)), results
+        )
         if request.origins is not None:
-            paths = filter.paths(records, request.origins)
-            for position, path in zip(step.latents, paths, strict=True):
-                results[position][PATHS] = path
+            for i, path in enumerate(filter.paths(records, request.origins - first)):
+                before = [jnp.repeat(x[..., None], path.shape[-1], -1) for x in skipped[i : i + 1]]
+                results[list(step.latents)[i]][PATHS] = jnp.concatenate([*before, path])
         sites: list = list(stacks.sites)
         for position, own in self.in_order_of_xs(results).items():
             sites[position] = with_results(sites[position], own, context.mode.plate_rank)

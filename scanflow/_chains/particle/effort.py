@@ -14,14 +14,15 @@ from scanflow._trace.flags import Flags
 from scanflow._types import Array
 
 LADDER = (
-    Effort(128, 1.5, False),
+    Effort(128, 1.7, False),
     Effort(256, 2.0, True),
     Effort(1024, 3.0, True),
     Effort(4096, 3.0, True),
     Effort(16384, 3.0, True),
 )
 # For the worst term, and for the root mean square of all terms.
-_TARGETS, _LIMITS = (0.15, 0.025), (0.4, 0.1)
+_TARGETS, _LIMITS = (0.2, 0.025), (0.4, 0.1)
+_MANY_ENTRIES = 200  # beyond which the first effort is halved, since time then matters
 _MOST_NUMBERS = 2**24  # over all particles
 
 
@@ -34,9 +35,10 @@ class Accuracy(NamedTuple):
         self.failures.raise_first(Unfilterable)
 
 
-def within_memory(width: float) -> tuple[Effort, ...]:
-    """The ladder for particles that each hold `width` numbers."""
-    return LADDER[:1] + tuple(x for x in LADDER[1:] if 2 * x.particles * width <= _MOST_NUMBERS)
+def ladder(entries: int, width: float) -> tuple[Effort, ...]:
+    """The efforts for so many observed entries, if each particle holds `width` numbers."""
+    first = LADDER[0]._replace(particles=64) if entries > _MANY_ENTRIES else LADDER[0]
+    return first, *(x for x in LADDER[1:] if 2 * x.particles * width <= _MOST_NUMBERS)
 
 
 def accuracy_of(errors: Mapping[str, Array]) -> Accuracy:

@@ -27,7 +27,7 @@ from jax import lax
 from scanflow._chains.particle import guide
 from scanflow._chains.particle.layout import Layout, Tables
 from scanflow._chains.particle.noise import Request
-from scanflow._chains.particle.resampling import cumsum, resample
+from scanflow._chains.particle.resampling import resample
 from scanflow._chains.particle.step import Outcome, Particle, Row, Step, parted
 from scanflow._ir.graph import Var
 from scanflow._types import Array, Key, Tensor
@@ -84,7 +84,7 @@ class Record(NamedTuple):
 class _Chance(NamedTuple):
     """The random numbers of one stage. They are drawn for all steps at once, which is cheaper."""
 
-    shifts: Array  # of the noise and of the resampling, `(m + 1, members, 2)`
+    shifts: Array  # of the noise and of the resampling, `(rounds, m + 1, members, 2)`
     levels: Array  # for the picks and the last particle, `(calls + 1, members)`
     key: Key
 
@@ -105,21 +105,39 @@ class ParticleFilter:
             parted(owners.latents, step.latent_shapes),  # type: ignore[arg-type]
         )
 
+    def skip(self, fixed: Row, rows: Mapping[Var, Array]) -> tuple[Particle, list[Array]]:
+        """The particle after the steps whose latents are given, and the values of those."""
+        particle, is_held = self._step.first(fixed), np.zeros(len(self._layout.drawn_in), bool)
+
+        def one_step(state: list[Array], row: Row) -> tuple[list[Array], list[Array]]:
+            old, bits = particle._replace(state=state), jnp.zeros(2, "uint32")
+            return self._step({**fixed, **row}, old, is_held, bits)[:2]
+
+        state, values = lax.scan(one_step, particle.state, rows, self._request.first)
+        return particle._replace(state=state), values
+
     def run(
-        self, fixed: Row, rows: Mapping[Var, Array], length: int, seed: Key, key: Key
+        self,
+        start: Particle,
+        fixed: Row,
+        rows: Mapping[Var, Array],
+        length: int,
+        seed: Key,
+        key: Key,
     ) -> Record:
         """The records of all steps. The terms depend on `seed` alone, and the picks on `key` too."""
         tables, count = self._layout.tables, 2 * self._half
         stages, members = (length, self._layout.stages), self._layout.members
+        rounds = guide.MOST_ROUNDS if self._is_guided else 1
         shift_key, seed = jax.random.split(seed)
         chances = _Chance(
-            jax.random.uniform(shift_key, (*stages, tables.noise.shape[1] + 1, members, 2)),
+            jax.random.uniform(shift_key, (*stages, rounds, tables.noise.shape[1] + 1, members, 2)),
             jax.random.uniform(key, (*stages, tables.calls.shape[1] + 1, members)),
             jax.random.split(seed, stages),
         )
         zeros = jnp.zeros((members, count))
         cloud = Cloud(
-            jax.tree.map(lambda x: jnp.repeat(x[:, None], count, 1), self._step.first(fixed)),
+            jax.tree.map(lambda x: jnp.repeat(x[:, None], count, 1), start),
             zeros,
             jnp.zeros((tables.features.shape[1], members, count)),
             zeros.astype(bool),
@@ -221,10 +239,10 @@ class ParticleFilter:
             return terms.sum(0) + _corrections(outcome, tables), (noise, outcome)
 
         is_used: Any = tables.noise < len(is_held)
-        shifts, spread = chance.shifts[:-1], self._noise_spread
+        shifts, spread = chance.shifts[:, :-1], self._noise_spread
         if self._is_guided:
             return guide.guided(evaluate, cloud.features, shifts, chance.key, spread, is_used)
-        noise, log_ratio = guide.from_prior(shifts, self._half, spread, is_used)
+        noise, log_ratio = guide.from_prior(shifts[0], self._half, spread, is_used)
         return log_ratio, evaluate(noise, chance.key)[1]
 
     def _errors(self, estimates: Array, weights: Array, cloud: Cloud, counts: Array) -> Array:
@@ -232,9 +250,9 @@ class ParticleFilter:
         differences = (estimates[..., 0] - estimates[..., 1]) / 2
         if self._request.unit_axes is not None:
             differences = differences.sum(0, keepdims=True)
-        # Each is 0.15 at the point where it starts to matter, and falls quickly from there.
-        few = 0.15 * (16 * (weights**2).sum(-1)) ** 2
-        outermost = 0.15 * ((weights * cloud.is_outermost).sum(-1) / 0.3) ** 2
+        # Each is 0.2 at the point where it starts to matter, and falls quickly from there.
+        few = 0.2 * (16 * (weights**2).sum(-1)) ** 4
+        outermost = 0.2 * ((weights * cloud.is_outermost).sum(-1) / 0.3) ** 4
         errors = jnp.maximum(jnp.abs(differences), jnp.maximum(few, outermost))
         return jnp.where(counts, jnp.where(jnp.isnan(errors), jnp.inf, errors), 0)
 
@@ -274,7 +292,7 @@ class ParticleFilter:
         parents, log_weights = resample(
             cloud.log_weights.reshape(halves),
             features.sum(0).reshape(halves) / np.sqrt(len(features)),
-            chance.shifts[-1],
+            chance.shifts[0, -1],
             self._state_spread,
         )
         is_outermost = (parents == parents[..., :1]) | (parents == parents[..., -1:])
@@ -343,7 +361,7 @@ def _corrections(outcome: Outcome, tables: Tables) -> Array:
 
 def _pick(weights: Array, levels: Array) -> Array:
     """One particle for each row of weights."""
-    below = cumsum(weights)
+    below = weights.cumsum(-1)
     is_passed = (below <= levels[..., None] * below[..., -1:]) & (below < below[..., -1:])
     return is_passed.sum(-1, dtype="int32")
 

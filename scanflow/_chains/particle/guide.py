@@ -74,7 +74,8 @@ def guided(
 ) -> tuple[Array, T]:
     """Draw noise from an adapted guide, and return its log weight and what `evaluate` made of it.
 
-    `evaluate` gives the log likelihood of each particle's noise, and anything else.
+    `evaluate` gives the log likelihood of each particle's noise, and anything else. `shifts` has those
+    of `from_prior` for each round.
     """
     (size, count), particles = is_used.shape, features.shape[-1]
     design = jnp.concatenate([jnp.ones((1, count, particles)), features])
@@ -89,7 +90,7 @@ def guided(
         offset = (shifts[0, :, :1] * 2**16).astype("int32")
         is_prior = (np.arange(particles) + offset) % _FROM_PRIOR == 0
         own = mean + _product("mij,jmn->imn", guide.root, standard)
-        noise = jnp.where(is_prior | ~is_used[..., None], widths.T * standard, own)
+        noise = jnp.where(is_prior | ~is_used[..., None], widths.swapaxes(0, 1) * standard, own)
         whitened = _product("mij,jmn->imn", guide.inverse, noise - mean)
         log_guide = _log_normal(whitened, is_used)
         log_guide += jnp.log(jnp.diagonal(guide.inverse, 0, 1, 2)).sum(-1, keepdims=True)
@@ -101,24 +102,21 @@ def guided(
         return standard, merits, log_prior - log_mixture, result
 
     def one_round(carry: tuple) -> tuple:
-        number, is_done, guide, shifts, key, _ = carry
-        standard, merits, *outputs = attempt(guide, shifts, key)
+        number, is_done, guide, _ = carry
+        standard, merits, *outputs = attempt(guide, shifts[number], jax.random.fold_in(key, number))
         is_done |= ~(effective_size(merits) < _ENOUGH * particles)
 
-        def again() -> tuple[_Guide, Array, Key]:
+        def again() -> _Guide:
             fitted = _fitted(guide, design, standard, _tempered(merits), is_used)
-            kept = jax.tree.map(lambda x, y: jnp.where(extend_to(is_done, 3), x, y), guide, fitted)
-            shift_key, next_key = jax.random.split(key)
-            return kept, jax.random.uniform(shift_key, shifts.shape), next_key
+            return jax.tree.map(partial(jnp.where, extend_to(is_done, 3)), guide, fitted)
 
-        following = run_if(~is_done.all(), again, lambda: (guide, shifts, key))
-        return number + 1, is_done, *following, tuple(outputs)
+        return number + 1, is_done, run_if(~is_done.all(), again, lambda: guide), tuple(outputs)
 
-    blank = jax.tree.map(zeros_of, jax.eval_shape(attempt, start, shifts, key)[2:])
+    blank = jax.tree.map(zeros_of, jax.eval_shape(attempt, start, shifts[0], key)[2:])
     return lax.while_loop(
-        lambda carry: (carry[0] < MOST_ROUNDS) & any_lane(~carry[1].all()),
+        lambda carry: (carry[0] < len(shifts)) & any_lane(~carry[1].all()),
         one_round,
-        (0, jnp.zeros(count, bool), start, shifts, key, blank),
+        (0, jnp.zeros(count, bool), start, blank),
     )[-1]
 
 

@@ -67,6 +67,7 @@ class Request(NamedTuple):
         unit_axes: If the members are known to be independent, their axis in each site, counted from
             the right. Only the total of a member's terms then has to be accurate.
         origins: For each of these numbers of steps, draw a path given the data of those steps.
+        first: The step at which the filter starts. Before it, the latents have the values `before`.
     """
 
     latents: frozenset[str]
@@ -75,6 +76,8 @@ class Request(NamedTuple):
     seed: Key
     unit_axes: Mapping[str, int] | None = None
     origins: Array | None = None
+    first: int = 0
+    before: Mapping[str, Array] = {}  # noqa: RUF012  (never changed in place)
 
 
 class Particles(StepHandler):
@@ -110,6 +113,9 @@ class Particles(StepHandler):
             bits = host.latent_input(input_name(KEY), jax.ShapeDtypeStruct((2,), "uint32"))
             key = key_for(jax.random.wrap_key_data(bits, impl="threefry2x32"), name, inner)
             msg["value"] = _drawn(core, shape, key, row)
+        if self.request.first:
+            old, applies = given.step_value(self.request.before[name], shape, loops, name)
+            msg["value"] = jnp.where(applies, old, msg["value"])
 
 
 def _require_proper(name: str, msg: Message) -> None:

@@ -14,7 +14,6 @@ The last axis of every array holds the P particles of one filter.
 import itertools
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -50,12 +49,16 @@ def resample(
     weights = jnp.exp(log_weights - log_weights.max(-1, keepdims=True))
     weights = jnp.take_along_axis(weights, order, -1, mode="promise_in_bounds")
     # Each tail is summed from its own end, since 1 - u would round to zero.
-    below, above = cumsum(weights), cumsum(weights, reverse=True, inclusive=False)
+    below = weights.cumsum(-1)
+    above = lax.cumsum(jnp.pad(weights[..., 1:], [(0, 0), (0, 0), (0, 1)]), 2, reverse=True)
     tail = ndtri(jnp.minimum(below, above) / (below + above))
     edges = (1 + lax.erf(jnp.where(below < above, tail, -tail) / (spread * math.sqrt(2)))) / 2
-    passed = jnp.ceil(count * edges - shifts[..., None]).astype("int32").reshape(-1, count)
-    marks = jax.vmap(lambda x: jnp.zeros(count).at[x].add(1, mode="drop"))(passed)
-    places = jnp.minimum(cumsum(marks).astype("int32"), count - 1).reshape(order.shape)
+    # Each particle marks the first new one that lies beyond it, and the marks are then counted.
+    passed = jnp.clip(jnp.ceil(count * edges - shifts[..., None]).astype("int32"), 0, count)
+    starts = (count + 1) * np.arange(shifts.size, dtype="int32").reshape(*shifts.shape, 1)
+    marks = jnp.zeros(shifts.size * (count + 1), "int32")
+    marks = marks.at[(starts + passed).ravel()].add(1, mode="promise_in_bounds")
+    places = jnp.minimum(marks.reshape(*shifts.shape, -1)[..., :-1].cumsum(-1), count - 1)
     nodes = _normal_quantile((np.arange(count) + shifts[..., None]) / count)
     is_possible = jnp.take_along_axis(weights, places, -1, mode="promise_in_bounds") != 0
     return (
@@ -73,15 +76,3 @@ def _argsort(positions: Array) -> Array:
     levels = (1 + positions / (2 + jnp.abs(positions))) * (2**29 // count)
     packed = levels.astype("int32") * count + np.arange(count, dtype="int32")
     return jnp.sort(packed, stable=False) & (count - 1)
-
-
-def cumsum(x: Array, reverse: bool = False, inclusive: bool = True) -> Array:
-    """The running sum along the last axis, by products with triangles, which XLA runs faster."""
-    size = x.shape[-1]
-    block = size if size <= 32 else 16
-    ones = np.triu(np.ones((block, block), x.dtype), 0 if inclusive else 1)
-    blocks = x.reshape(*x.shape[:-1], -1, block)
-    sums = jnp.matmul(blocks, ones.T if reverse else ones, precision="highest")
-    if block < size:
-        sums += cumsum(blocks.sum(-1), reverse, inclusive=False)[..., None]
-    return sums.reshape(x.shape)
