@@ -6,6 +6,7 @@ and otherwise gets a particle filter. Each part is one run of the model, in whic
 other parts hold arbitrary values.
 """
 
+import math
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -171,13 +172,16 @@ class Filtering:
         flags = Flags() if self.by_particles else flags
         for part in self.by_particles:
             results |= self.run_part(part, kind, draw, key, setting)[0]
-        return Answer(results, flags, self.accuracy(results))
+        return Answer(results, flags, self.accuracy(results, setting.effort))
 
-    def accuracy(self, results: Results) -> Accuracy:
-        shapes = {name: site.batch_shape for name, site in self.info.sites.items()}
-        return accuracy_of(
-            {n: x[ERROR].reshape(shapes[n]) for n, x in results.items() if ERROR in x}
-        )
+    def accuracy(self, results: Results, effort: Effort) -> Accuracy:
+        sites = self.info.sites
+        errors = {
+            n: x[ERROR].reshape(sites[n].batch_shape) for n, x in results.items() if ERROR in x
+        }
+        latents = (name for part in self.by_particles for name in part.by_particles)
+        size = sum(math.prod(self.shape_of(name)) for name in latents)
+        return accuracy_of(errors, 2 * effort.particles * size)
 
     def shape_of(self, latent: str) -> Shape:
         """The shape of one of the model's latents, or of the coordinates of a last state."""
@@ -241,9 +245,11 @@ class Filtering:
             return self.run("filter", draw, key, Setting(effort))
 
         # One draw can afford more particles, and its moments need them even where it has no data.
-        first, *rest = self.efforts()[2:] or self.efforts()[-1:]
+        tracers = map(jax_internals.is_tracer, leaves_of((draw, self._arguments)))
+        is_traced = jax_internals.is_staging() or any(tracers)
+        first, *rest = self.efforts()[2 if is_traced else 3 :] or self.efforts()[-1:]
         answer = compiled(partial(attempt, first))
-        is_traced = any(map(jax_internals.is_tracer, leaves_of(answer)))
+        is_traced |= any(map(jax_internals.is_tracer, leaves_of(answer)))
         for effort in rest[-1:] if is_traced else rest:
             if is_traced:
                 answer = run_if(

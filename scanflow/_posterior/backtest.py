@@ -264,7 +264,7 @@ class _Ahead:
         stacked = lax.map(lambda x: each(*x), xs)
         sites, flags, errors = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], stacked)
         found |= {name: {ERROR: x.max(0)} for name, x in errors.items()}
-        return DrawResult(sites, flags, filtering.accuracy(found))
+        return DrawResult(sites, flags, filtering.accuracy(found, effort))
 
     def _from(
         self, effort: Effort, draw: Draw, origin: Array, key: Key, paths: Draw

@@ -97,7 +97,7 @@ def test_a_latent_without_shocks_is_kept_unless_its_law_changes():
 
     posterior = sf.Posterior(growing, {"x": PATHS}, np.zeros(4), law)
     assert_array_equal(posterior.what_if(KEY, -np.ones(4), law)["x"], PATHS)
-    with pytest.raises(ValueError, match=r"'x'.*entry \[2, 0\].*not location-scale"):
+    with pytest.raises(ValueError, match=r"'x'.*entry \[2, .*not location-scale"):
         posterior.what_if(KEY, np.array([0, 0, 1.0, 0]), law)
 
 

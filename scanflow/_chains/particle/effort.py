@@ -1,13 +1,15 @@
 """How many particles a filter gets, and when its answer is accurate enough.
 
 A draw climbs `LADDER` until the errors of its log terms are within the targets. At the top, they must
-be within the wider limits, or the filter has failed.
+be within the wider limits, or the filter has failed. Halving an error takes four times the work,
+so the targets widen towards the limits as the work of one run grows beyond `_CHEAP`.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from scanflow._chains.particle.noise import Effort, Unfilterable
 from scanflow._trace.flags import Flags
@@ -22,6 +24,7 @@ LADDER = (
 )
 # For the worst term, and for the root mean square of all terms.
 _TARGETS, _LIMITS = (0.2, 0.025), (0.4, 0.1)
+_CHEAP = 200_000  # particles times coordinates of the latents: some 20 ms
 _MANY_ENTRIES = 200  # beyond which the first effort is halved, since time then matters
 _MOST_NUMBERS = 2**24  # over all particles
 
@@ -41,8 +44,9 @@ def ladder(entries: int, width: float) -> tuple[Effort, ...]:
     return first, *(x for x in LADDER[1:] if 2 * x.particles * width <= _MOST_NUMBERS)
 
 
-def accuracy_of(errors: Mapping[str, Array]) -> Accuracy:
+def accuracy_of(errors: Mapping[str, Array], work: int) -> Accuracy:
     """`errors` has one for each entry of each site, which is 0 if the entry is not scored."""
+    targets = np.minimum(np.multiply(_TARGETS, max(work / _CHEAP, 1) ** 0.25), _LIMITS)
     falls_short, failures = jnp.array(False), Flags()
     for name, own in errors.items():
         failures.add(
@@ -55,7 +59,7 @@ def accuracy_of(errors: Mapping[str, Array]) -> Accuracy:
             own.max(initial=0),
             jnp.sqrt((own**2).sum() / jnp.maximum((own > 0).sum(), 1)),
         )
-        falls_short |= (worst > _TARGETS[0]) | (typical > _TARGETS[1])
+        falls_short |= (worst > targets[0]) | (typical > targets[1])
         failures.add(
             f"site '{name}': the particle filter has degenerated at the step of {{entry}}, even with "
             "the most particles that it takes. Either that observation is all but impossible given "

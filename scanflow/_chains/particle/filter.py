@@ -32,7 +32,7 @@ from scanflow._chains.particle.step import Outcome, Particle, Row, Step, parted
 from scanflow._ir.graph import Var
 from scanflow._types import Array, Key, Tensor
 
-_LARGEST_GUIDED = 64  # coordinates of noise and features
+_LARGEST_GUIDED = 20  # coordinates of noise and features; with more, a fitted guide gains nothing
 
 
 class Cloud(NamedTuple):

@@ -69,6 +69,7 @@ class Step:
             i: x
             for i, x in sites.items()
             if i not in self.latents and x.log_prob is not None and x.spec.method is None
+            if not x.spec.is_summed_out
             if any(var in dependent for var in leaves_of(_parts(x), Var))
         }
         self._wanted = [list(map(_parts, x.values())) for x in (self.latents, self.evidence)]
