@@ -16,6 +16,7 @@ SUITES = (
     "whitened",
     "packed",
     "after_the_fit",
+    "given_the_past",
     "scaling",
     "plain_jax",
 )

@@ -93,7 +93,7 @@ def test_a_fitted_weight_does_not_foretell_its_outlier():
     model = partial(walk, noise=HEAVY, y=np.array([0.0, 6.0]))
     fast = sf.accelerate(model)
     draws = {"x_weight": np.full((1, 2), 1e6), "y_weight": np.array([[1, 0.01]])}  # so x is 0
-    terms = sf.Posterior(fast, draws).log_likelihood()["y"]
+    terms = sf.Posterior(fast, draws).log_likelihood(given="others")["y"]
     assert_allclose(terms[0], stats.t.logpdf([0, 6], 4, 0, 0.5), atol=2e-3)
     with pytest.raises(ValueError, match="weights of 'x'.*sf.Posterior"):
         infer.Predictive(fast, draws)(jax.random.key(0))
@@ -108,7 +108,7 @@ def test_a_site_whose_weights_name_is_taken_is_not_marginalised():
 
 def test_draws_of_the_series_itself_need_no_weights():
     path = np.linspace(0, 3, 6)
-    terms = sf.Posterior(sf.accelerate(walk), {"x": path[None]}).log_likelihood()["y"]
+    terms = sf.Posterior(sf.accelerate(walk), {"x": path[None]}).log_likelihood(given="others")["y"]
     assert_allclose(terms[0][SEEN], stats.norm.logpdf(Y, path, 0.5)[SEEN], rtol=1e-5)
 
 

@@ -62,8 +62,11 @@ def test_no_tool_infers_its_goal():
     assert sf.smooth(fast, {"rate_white": rate}, Y).keys() == {"level", "regime"}
     posterior = sf.Posterior(fast, {"rate": rate[None]}, Y)
     assert_allclose(
-        posterior.log_likelihood()["rate_y"].sum(), stats.poisson.logpmf([1, 2], 1).sum(), 1e-5
+        posterior.log_likelihood(given="others")["rate_y"].sum(),
+        stats.poisson.logpmf([1, 2], 1).sum(),
+        1e-5,
     )
+    assert posterior.log_likelihood().keys() == {"rate_y", "level_y", "regime_y"}
     assert posterior.forecast(KEY, np.r_[Y, np.nan])["level"].shape == (1, 4)
 
 

@@ -213,7 +213,7 @@ def test_large_integers_beside_a_gap_stay_exact():
         )
 
     found = sf.Posterior(model, {"rate": np.full(2, 2.0**24)}).to_arviz(KEY)
-    np.testing.assert_array_equal(found["observed_data"]["y"], np.where(missing, np.nan, y))
+    np.testing.assert_array_equal(found["observed_data"]["y"], y[~missing])
 
 
 def test_entries_under_a_mask_are_not_scored():

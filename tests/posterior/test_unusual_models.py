@@ -94,7 +94,9 @@ def test_a_module_is_refused_if_it_reads_a_weight_that_started_at_random(sampled
             sf.Posterior(model, mcmc)
     else:  # the bias starts at zero
         expected = stats.norm.logpdf(Y, mcmc.get_samples()["net/kernel"].reshape(4, -1))
-        assert_allclose(sf.Posterior(model, mcmc).log_likelihood()["y"], expected, rtol=1e-5)
+        assert_allclose(
+            sf.Posterior(model, mcmc).log_likelihood(given="others")["y"], expected, rtol=1e-5
+        )
 
 
 @pytest.mark.parametrize("in_loop", [False, True])

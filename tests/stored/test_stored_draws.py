@@ -78,6 +78,6 @@ def test_saved_draws_go_through_predictive_and_posterior(saved):
     for name in derived:
         np.testing.assert_allclose(again[name], draws[name], rtol=1e-5)
 
-    terms = sf.Posterior(clinic, draws).log_likelihood()["count"]
+    terms = sf.Posterior(clinic, draws).log_likelihood(given="others")["count"]
     expected = poisson.logpmf(COUNTS, np.exp(draws["level"] + draws["boost"] * TREATED))
     np.testing.assert_allclose(terms.filled(np.nan), expected, rtol=1e-4)

@@ -54,12 +54,13 @@ def test_a_stored_fit_scores_and_forecasts(kind, stored):
     else:
         posterior = load(f"{kind}_posterior")
 
-    terms = posterior.log_likelihood()["y"]
     if kind in ("marginalised", "last_state"):
+        terms = posterior.log_likelihood()["y"]
         walk = np.minimum.outer(*[np.flatnonzero(SEEN) + 1] * 2)
         laws = [stats.multivariate_normal(cov=x**2 * walk + np.eye(5) / 4) for x in draws["scale"]]
         assert_allclose(terms.sum(1), [law.logpdf(Y[SEEN]) for law in laws], rtol=1e-4)
     else:
+        terms = posterior.log_likelihood(given="others")["y"]
         rates = np.exp(draws["x"]) if kind == "whitened" else draws["x"]
         live = SEEN if kind == "whitened" else SEEN.cumprod() > 0
         assert (terms.mask == ~live).all()
