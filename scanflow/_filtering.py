@@ -1,9 +1,9 @@
 """Conditioning on the past alone: integrating over every latent inside a loop, for one draw.
 
-The plan starts from the model as written, so it is the same however the model was fitted. The hidden
-latents are divided into *parts* that share no site. A part is summed or integrated out if it can be,
-and otherwise gets a particle filter. Each part is one run of the model, in which the latents of the
-other parts hold arbitrary values.
+The plan starts from the model as written, so it is the same however the model was fitted. The
+hidden latents are divided into *parts* that share no site. A part is summed or integrated out if it
+can be, and otherwise gets a particle filter. Each part is one run of the model, in which the
+latents of the other parts hold arbitrary values.
 """
 
 import math
@@ -63,7 +63,8 @@ class Setting(NamedTuple):
     """What may differ between the runs of one plan.
 
     Attributes:
-        origins: For each of these numbers of steps, the particle filter draws a path given their data.
+        origins: For each of these numbers of steps, the particle filter draws a path given their
+            data.
         around: Wraps the model in a handler.
         first: The first step whose results are wanted. A particle filter then starts a few steps
             earlier from the draw's own path, if it has one, and its terms are given that path too.
@@ -86,8 +87,8 @@ class Filtering:
 
     Args:
         drawn: The latents that have draws. Those outside loops over time are held at them.
-        unit_axes: To integrate over the latents of each person too: the axis of people, counted from
-            the right, in those latents and in every site that reads them.
+        people: To integrate over the latents of each person too: the person of each of their
+            coordinates, and of each entry of the sites that read them.
 
     Attributes:
         info: The sites of the model as written.
@@ -99,22 +100,22 @@ class Filtering:
         model: Callable,
         arguments: Arguments,
         drawn: Container[str],
-        unit_axes: Mapping[str, int] | None = None,
+        people: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self._arguments, self._unit_axes, plain = arguments, unit_axes, partial(as_written, model)
+        self._arguments, self._people, plain = arguments, people, partial(as_written, model)
         self.info = info = ModelInfo(self._bound(plain))
         outer = [name for name, site in info.latents.items() if not site.times]
         Hidden.of(info, {*(n for n in outer if n in drawn), *(info.latents.keys() - outer)})
-        effects = frozenset(n for n in outer if n in drawn and n in (unit_axes or ()))
+        effects = frozenset(n for n in outer if n in drawn and n in (people or ()))
         self.hidden = frozenset(n for n in info.latents if n not in outer or n not in drawn)
         self.integrating = planner.integrating(plain, arguments, info)
 
         parts = [self._part(names, drawn) for names in _connected(info, self.hidden)]
         if effects:
-            people = Part(reading(info.densities_read, effects), by_particles=effects)
-            for part in [x for x in parts if x.sites & people.sites]:
-                people |= parts.pop(parts.index(part))
-            parts.append(people)
+            joint = Part(reading(info.densities_read, effects), by_particles=effects)
+            for part in [x for x in parts if x.sites & joint.sites]:
+                joint |= parts.pop(parts.index(part))
+            parts.append(joint)
             self.hidden |= effects
         self.by_particles = [part for part in parts if part.by_particles]
         self.exact = Part(frozenset(info.sites).difference(*(x.sites for x in self.by_particles)))
@@ -139,7 +140,7 @@ class Filtering:
         elif names <= plan.methods.keys():
             last = frozenset(name + LAST for name in names & plan.last_shapes.keys())
             loops = {info.sites[name].outer_loop for name in sites} - {None}
-            if not last or (len(loops) == 1 and self._unit_axes is None):
+            if not last or (len(loops) == 1 and self._people is None):
                 return Part(sites, marginalised=names, by_particles=last)
         return Part(sites, by_particles=names)
 
@@ -212,10 +213,10 @@ class Filtering:
         return {n: x for n, x in results.items() if n in part.sites | part.hidden}, flags
 
     def _request(self, part: Part, draw: Draw, seed: Key, setting: Setting) -> Request:
-        is_whole, axes = self.is_whole(part), self._unit_axes
-        axes = axes if axes and is_whole and part.sites <= axes.keys() else None
+        is_whole, people = self.is_whole(part), self._people
+        people = people if people and is_whole and part.sites <= people.keys() else None
         origins = None if setting.origins is None else jnp.asarray(setting.origins)
-        request = Request(part.by_particles, is_whole, setting.effort, seed, axes, origins)
+        request = Request(part.by_particles, is_whole, setting.effort, seed, people, origins)
         first = setting.first - _LAG
         if is_whole or first <= 0 or not part.by_particles <= draw.keys():
             return request
@@ -298,7 +299,7 @@ def _seed(draw: Draw) -> Key:
     for x in map(jnp.asarray, jax.tree.leaves(dict(draw))):
         if is_float(x):
             bits = lax.bitcast_convert_type(jnp.real(x).astype("float32"), "uint32").ravel()
-            total = total * 31 + (bits * np.arange(1, 2 * len(bits), 2, "uint32")).sum(
+            total = total * 31 + (bits * np.arange(1, 2 * len(bits), 2, dtype="uint32")).sum(
                 dtype="uint32"
             )
     return jax.random.fold_in(jax.random.key(0), total)

@@ -23,7 +23,7 @@ from benchmarks.measures import show_bytes, show_seconds
 from benchmarks.rows import Measure, Peer, Row
 
 KEY = jax.random.key(0)
-DRAWS, TRIALS = 1000, 32
+DRAWS, TRIALS, PARTICLES = 1000, 32, 2048
 
 
 class Series(NamedTuple):
@@ -97,25 +97,19 @@ def _at_equal_error(contenders):
     """CPU seconds for the terms of `DRAWS` draws, compilation included.
 
     The draws are all but equal, so the spread of a term over them is the filter's error. The peer
-    gets the most particles, up to 16,384, with which its error is still larger than scanflow's. Its
-    time is extrapolated from `TRIALS` draws.
+    runs `TRIALS` draws with `PARTICLES` particles. Its time is scaled to `DRAWS` draws, and to
+    scanflow's error, by the rule that its variance and its speed fall as the particles grow.
     """
     series = SERIES[contenders[0]]
-    y, shifts = series.data(), 1e-9 * np.arange(DRAWS, dtype="float32")
+    y, shifts = series.data(), 1e-12 * np.arange(DRAWS, dtype="float32")
     draws = {"shift": shifts, "x": np.zeros((DRAWS, series.length, *series.start.shape), "float32")}
     jax.clear_caches()
     ours, terms = _timed(lambda: sf.Posterior(series.model, draws, y).log_likelihood()["y"].data)
-    error, keys, seconds = np.sqrt(terms.var(0).mean()), jax.random.split(KEY, TRIALS), None
-    for particles in 2 ** np.arange(6, 15):
-        run = _cuthbert(series, y, int(particles))
-        cold, theirs = _timed(partial(run, keys))
-        if seconds and np.sqrt(theirs.var(0, ddof=1).mean()) <= error:
-            break
-        warm = _timed(partial(run, keys))[0]["cpu"]
-        seconds = cold["cpu"] + warm * (DRAWS / TRIALS - 1)
+    run = partial(_cuthbert(series, y, PARTICLES), jax.random.split(KEY, TRIALS))
+    (cold, theirs), (warm, _) = _timed(run), _timed(run)
     assert np.sqrt(np.mean((terms.mean(0) - theirs.mean(0)) ** 2)) < 0.02
-    print(f"error {error:.4f}; the peer stopped at {particles} particles", file=sys.stderr)
-    return ours["cpu"], seconds
+    more = theirs.var(0, ddof=1).mean() / terms.var(0).mean()
+    return ours["cpu"], cold["cpu"] - warm["cpu"] + warm["cpu"] * more * DRAWS / TRIALS
 
 
 def _counted(y):

@@ -66,7 +66,13 @@ def starting_values(init: object, target: Target, chains: int) -> list[dict[str,
     dtype = target.dtype
     if isinstance(init, Posterior):
         draws, size = init._contents.draws, init._contents.size
-        usable = {n: x for n, x in draws.items() if shapes.get(n) == x.shape[1:]}
+        # A masked entry has drifted anywhere, and a dead one may have been stored as NaN.
+        usable = {
+            name: x
+            for name, x in draws.items()
+            if shapes.get(name) == x.shape[1:] and not init._info.sites[name].has_mask
+            if np.isfinite(x).all()
+        }
         rows = ((np.arange(chains) + 0.5) * size / chains).astype(int)
         return [{n: np.asarray(x[row], dtype) for n, x in usable.items()} for row in rows]
     if not isinstance(init, (Mapping, type(None))):

@@ -1,8 +1,8 @@
 """Running only a few steps of a loop in full, from an origin that is known at run time.
 
-A backtest draws new values in those steps alone, and drawing costs far more than the rest of a step.
-So the step takes a flag that says whether it lies before the origin. There the flag is a constant,
-and only the carry is computed, so XLA drops the draws.
+A backtest draws new values in those steps alone, and drawing costs far more than the rest of a
+step. So the step takes a flag that says whether it lies before the origin. There the flag is a
+constant, and only the carry is computed, so XLA drops the draws.
 """
 
 from dataclasses import dataclass, field

@@ -154,14 +154,18 @@ class Axes:
                 )
         self._coords = {name: np.asarray(labels) for name, labels in coords.items()}
 
-    def of_unit(self, unit: str, observed: Mapping[str, SiteInfo]) -> dict[str, int]:
-        """The place of the axis `unit`, from the right, in each observed site that has it."""
+    def places_of(self, unit: str, info: ModelInfo) -> dict[str, int]:
+        """The place of the axis `unit` in the observed sites, or else in the latents."""
+        observed = info.of_kind("observed", "factor")
         known = list(dict.fromkeys(axis for name in observed for axis in self.names.get(name, [])))
         if unit not in known:
+            if places := {
+                n: self.names[n].index(unit) for n in info.latents if unit in self.names[n]
+            }:
+                return places
             raise ValueError(
-                f"`unit` must name an axis of an observed site, but '{unit}' is none of {known}, "
-                f"those of {', '.join(map(repr, observed))}. Use a plate's name, or give sf.map "
-                "one."
+                f"`unit` must name an axis of a site, but '{unit}' is none of {known}, those of "
+                f"{', '.join(map(repr, observed))}. Use a plate's name, or give sf.map one."
             )
         for name in observed:
             if unit in self._wanted.get(name, []) and unit not in self.names[name]:
@@ -171,7 +175,7 @@ class Axes:
                     "axis, or give the axes different names."
                 )
         places = {
-            name: own.index(unit) - len(own)
+            name: own.index(unit)
             for name, site in observed.items()
             if unit in (own := self.names[name])[: len(site.batch_shape)]
         }
@@ -191,7 +195,7 @@ class Axes:
         they do not fill its axes, they are listed along one: its only axis, unless sites disagree
         about that, and otherwise `{name}_entry`.
         """
-        variables, labels, places = {}, dict(self._coords), {}
+        variables, labels, places = {}, dict[str, object](self._coords), dict[str, tuple]()
         for name in (name for name in sites if name in self.names):
             values, axes = sites[name], self.names[name]
             is_scored = (scored or {}).get(name, np.array(True))
@@ -214,26 +218,15 @@ class Axes:
             variables[name] = [*("chain", "draw") * bool(chains), *axes][: array.ndim], array
         return _dataset(variables, labels).assign_coords(places)
 
-    def likelihood(
-        self, terms: _Sites, chains: int, unit: str | None
-    ) -> tuple["Dataset", dict[str, np.ndarray]]:
-        """The `log_likelihood` group, and which entries it holds of the sites that keep their own.
+    def by_entry(self, terms: _Sites, chains: int) -> tuple["Dataset", dict[str, np.ndarray]]:
+        """The `log_likelihood` group, and which entries of each site it holds."""
+        scored = {name: np.asarray(~np.ma.getmaskarray(x).all(0)) for name, x in terms.items()}
+        # A mask that reads a latent may hide an entry in some draws, where it adds nothing.
+        filled = {name: np.ma.MaskedArray(x.filled(0)) for name, x in terms.items()}
+        return self.dataset(filled, chains, scored), scored
 
-        With a `unit`, the terms of all sites that have that axis are summed to one for each index.
-        """
-        if unit is None:
-            scored = {name: ~np.ma.getmaskarray(x).all(0) for name, x in terms.items()}
-            # A mask that reads a latent may hide an entry in some draws, where it adds nothing.
-            filled = {name: np.ma.MaskedArray(x.filled(0)) for name, x in terms.items()}
-            return self.dataset(filled, chains, scored), scored
-        totals = {}
-        for name, values in terms.items():
-            own = self.names[name][: values.ndim - 1]
-            if unit in own:
-                others = tuple(axis + 1 for axis, x in enumerate(own) if x != unit)
-                totals[name] = values.data.sum(others, where=~values.mask)
-        total = _by_chain(np.sum(list(totals.values()), 0), chains)
-        return _dataset({"_and_".join(totals): (("chain", "draw", unit), total)}, self._coords), {}
+    def by_unit(self, name: str, terms: np.ndarray, chains: int, unit: str) -> "Dataset":
+        return _dataset({name: (("chain", "draw", unit), _by_chain(terms, chains))}, self._coords)
 
 
 def _wanted_names(site: SiteInfo, shape: Shape) -> list[str | None]:

@@ -5,9 +5,9 @@ Take a fit to the steps before r. For an origin t <= r, its draws get the weight
     1 / p(data of steps t to r - 1 | earlier data, draw)
 
 which are products of terms given the past. The origins are taken from the last one backwards. Where
-the weights become too uneven, the model is fitted again with an exit at that origin, so no shape ever
-changes. Source: Bürkner, Gabry and Vehtari, Approximate Leave-Future-Out Cross-Validation for Bayesian
-Time Series Models (2020).
+the weights become too uneven, the model is fitted again with an exit at that origin, so no shape
+ever changes. Source: Bürkner, Gabry and Vehtari, Approximate Leave-Future-Out Cross-Validation for
+Bayesian Time Series Models (2020).
 
 For each draw and origin, the hidden latents are then drawn given the earlier data, and the model is
 run on from there as in a forecast.
@@ -45,7 +45,7 @@ from scanflow._sites.record import outer_loop
 from scanflow._trace.assumptions import Retrace
 from scanflow._trace.flags import Flags
 from scanflow._trace.frame import Frame, StepHandler
-from scanflow._trace.model_info import ModelInfo
+from scanflow._trace.model_info import ModelInfo, reading
 from scanflow._types import Array, Key
 
 if TYPE_CHECKING:
@@ -109,8 +109,7 @@ def backtest(
         )
     if not (isinstance(horizon, Integral) and horizon > 0):
         raise ValueError(f"`horizon` must be a positive integer, but got {horizon!r}.")
-    if horizon > 1:
-        posterior._dataflow.require_draws_to_be_carried()
+    posterior._dataflow.require_no_foresight(times, start, horizon)
     random, size = np.random.default_rng(jax.random.key_data(key).tolist()), contents.size
     data, end = posterior._data(filtering.info.deciders), length
     segments: list[Sites] = []
@@ -191,12 +190,12 @@ def _time_axes(info: ModelInfo) -> tuple[dict[str, int], int]:
     inside = {name for name, x in info.latents.items() if x.outer_loop == site.outer_loop}
     for name, other in info.of_kind("observed", "factor", "latent").items():
         is_later = order.index(name) > order.index(first) or name in series
-        is_informed = name in scored or info.densities_read.get(name, set()) & inside
+        is_informed = name in scored or name in reading(info.densities_read, inside)
         if is_later and is_informed and other.outer_loop != site.outer_loop:
             raise ValueError(
-                f"a backtest needs its observed sites in one top-level loop, but '{name}' comes after "
-                f"the loop of '{first}', so it is unclear when it becomes known. Move it into that "
-                "loop, or out of all loops and before it if it is known from the start."
+                f"a backtest needs its observed sites in one top-level loop, but '{name}' comes "
+                f"after the loop of '{first}', so it is unclear when it becomes known. Move it "
+                "into that loop, or out of all loops and before it if it is known from the start."
             )
     if site.axes[site.times[0]].reverse:
         raise ValueError(
@@ -275,7 +274,7 @@ class _Ahead:
         if filtering.exact.hidden:
             found = filtering.run_part(filtering.exact, "draw", draw, path_key, setting)[0]
             paths = paths | filtering.summing(filtering.exact).paths(found)
-        errors = {}
+        errors: dict[str, Array] = {}
         for part in (x for x in filtering.by_particles if x not in self._in_one_run):
             found = filtering.run_part(part, "past", draw, path_key, setting)[0]
             errors |= {name: x[ERROR] for name, x in found.items() if ERROR in x}

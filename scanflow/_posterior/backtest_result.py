@@ -49,7 +49,7 @@ class Backtest(NamedTuple):
                 own, actual = draws[:, :, ahead], self.actual[name][:, ahead]
                 is_there = ~np.ma.getmaskarray(actual) & (own.count(0) > 0)
                 if is_there.any():
-                    values = own[:, is_there].astype(float).filled(np.nan)
+                    values = np.ma.filled(own[:, is_there].astype(float), np.nan)
                     table[name, ahead + 1] = _scores(values, actual.data[is_there].astype(float))
         return table
 

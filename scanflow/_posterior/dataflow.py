@@ -1,11 +1,11 @@
 """Which data and latents each entry's distribution reads, found element by element from the graph.
 
-Three answers rest on it. Leaving out an entry is exact only if no distribution reads it. Leaving out
-a person needs the latents that are that person's alone. A backtest beyond one step must feed its own
-draws forward, and not the real data.
+Three answers rest on it. Leaving out an entry is exact only if no distribution reads it. Leaving
+out a person needs the latents that are that person's alone. A backtest beyond one step must feed
+its own draws forward, and not the real data.
 
 Testing data for gaps does not count as reading them, and neither does a summary such as their mean.
-What NumPy computes from them before JAX sees them, such as a lagged copy, is a covariate.
+Of what NumPy computes from them before JAX sees them, only a lagged copy is recognised.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,12 +18,16 @@ import numpy as np
 from numpyro import handlers
 from numpyro.distributions import Distribution
 
+from scanflow._compat.jax_internals import is_tracer
 from scanflow._compat.numpyro_internals import Message
 from scanflow._ir.analysis import value_inputs
+from scanflow._ir.compiled import compiled
 from scanflow._ir.graph import Graph, Node, Var, ancestry, new_input, stage
-from scanflow._ir.independence import MIXED, NOBODY, Independence, Owners, agrees, members
+from scanflow._ir.independence import MIXED, NOBODY, Independence, Owners, agrees, along, members
 from scanflow._ir.marks import mark, role_of, summaries
-from scanflow._ir.trees import extend_to
+from scanflow._ir.taint import Tainted, Tracking
+from scanflow._ir.trees import extend_to, is_complex, is_key, zeros_of
+from scanflow._posterior.lags import lagged_copies
 from scanflow._posterior.per_draw import AS_WRITTEN, is_data
 from scanflow._sites.distribution import entries_of
 from scanflow._sites.layers import each_entry, unwrapped, with_event_axes
@@ -32,7 +36,7 @@ from scanflow._sites.record import full_shape
 from scanflow._trace.frame import Frame, StepHandler, stating
 from scanflow._trace.model_info import Model, ModelInfo
 from scanflow._tuning import with_data_as_given
-from scanflow._types import Array, Traced
+from scanflow._types import Array, Mask, Shape, Traced
 
 Rule = Callable[[Owners], Owners | None]
 
@@ -41,6 +45,15 @@ class _Site(NamedTuple):
     value: Traced
     law: Traced  # for each coordinate, what its distribution reads
     live: Traced  # likewise, whether it is reached
+
+
+class _Copy(NamedTuple):
+    """Elements of an array that hold these coordinates of a site's data; None if unknown."""
+
+    root: Var
+    site: str
+    elements: np.ndarray
+    coordinates: np.ndarray | None
 
 
 class _MarkData(StepHandler):
@@ -59,8 +72,7 @@ class _Reads(Independence):
     def transfer(self, graph: Graph, node: Node, facts: list[Owners | None]) -> list[Owners | None]:
         if (role := role_of(node)) and facts[0] is not None:
             return [self._rules.get(role, lambda x: x)(facts[0])]
-        is_test = node.name == "is_finite" or (node.name == "ne" and len(set(node.inputs)) == 1)
-        if self._rules and (is_test or node in self._summaries):
+        if self._rules and (_tests_for_gaps(node) or node in self._summaries):
             return [None] * len(node.outputs)
         return super().transfer(graph, node, facts)
 
@@ -74,11 +86,27 @@ class _Copies(_Reads):
         )
 
 
+class _RawData(Tracking):
+    """Follows data step by step, which the analyses above cannot do through a recurrence."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._summaries = summaries(graph)
+
+    def kept(self, node: Node, result: Tainted) -> Mask | None:
+        is_clean = role_of(node) in ("site", "data", "exit") or node in self._summaries
+        return None if is_clean or _tests_for_gaps(node) else result.taint
+
+
+def _tests_for_gaps(node: Node) -> bool:
+    return node.name == "is_finite" or (node.name == "ne" and len(set(node.inputs)) == 1)
+
+
 def _dropped(owners: Owners) -> None:
     return None
 
 
-def _along(shape: tuple[int, ...], axis: int) -> Owners:
+def indices_along(shape: Shape, axis: int) -> Owners:
+    """Each element's index along one axis."""
     return np.indices(shape, "int32")[axis]
 
 
@@ -113,31 +141,43 @@ class Dataflow:
         return {name: x for name, x in pairs if x is not None and (x != NOBODY).any()}
 
     @cached_property
-    def _copies(self) -> list[tuple[Var, str, Owners]]:
-        """Each array behind a site's data, the site, and the element that each coordinate holds."""
-        copies = []
-        for name in self._info.of_kind("observed"):
+    def _copies(self) -> list[_Copy]:
+        constants, copies = self._graph.constants, []
+        for name, site in self._info.of_kind("observed").items():
             value = self._sites[name].value
-            roots = [
-                x for x in ancestry([value], (), value_inputs)[1] if x in self._graph.constants
-            ]
+            roots = [x for x in ancestry([value], (), value_inputs)[1] if x in constants]
             for root in [x for x in roots if x.shape] or roots:
                 (found,) = _Copies(self._graph).run(
                     self._graph, {root: members(root.shape)}, [value]
                 )
-                copies += [] if found is None else [(root, name, found)]
+                if found is None:
+                    continue
+                if (found == MIXED).any():
+                    copies.append(_Copy(root, name, members(root.shape), None))
+                    continue
+                copies.append(_Copy(root, name, found[found >= 0], np.flatnonzero(found >= 0)))
+                if site.times and found.size and not is_tracer(constants[root]):
+                    data = np.where(found >= 0, np.ravel(constants[root])[found], np.nan)
+                    copies += [
+                        _Copy(var, name, *pair)
+                        for var, x in constants.items()
+                        if var.shape and not (is_tracer(x) or is_key(var) or is_complex(var))
+                        for pair in lagged_copies(np.asarray(x), data, site.times[0])
+                    ]
         return copies
 
-    def _data(self, axes: Mapping[str, int] | None = None) -> dict[Var, Owners]:
-        """The elements that hold data, owned by their index along the sites' `axes`, or all by 0."""
+    def _data(self, owners: Mapping[str, Owners] | None = None) -> dict[Var, Owners]:
+        """The elements that hold data, with the `owners` of their entries, or else with 0."""
         sources: dict[Var, Owners] = {}
-        for root, name, elements in self._copies:
-            if axes is None or name in axes:
-                owners = sources.setdefault(root, np.full(root.shape, NOBODY, "int32")).reshape(-1)
-                own = _along(elements.shape, axes[name]) if axes else np.zeros_like(elements)
-                owners[elements[elements >= 0]] = own[elements >= 0]
-                if (elements == MIXED).any():
-                    owners[:] = MIXED if axes else 0
+        for root, name, elements, coordinates in self._copies:
+            if owners is None or name in owners:
+                own = sources.setdefault(root, np.full(root.shape, NOBODY, "int32")).reshape(-1)
+                if owners is None or coordinates is None:
+                    own[elements] = 0 if owners is None else MIXED
+                else:
+                    shape = self._sites[name].value.shape
+                    every = np.broadcast_to(extend_to(owners[name], len(shape)), shape)
+                    own[elements] = every.ravel()[coordinates]
         return sources
 
     def require_no_feedback(self) -> None:
@@ -154,50 +194,101 @@ class Dataflow:
                         'given="past", or leave out whole subjects with `unit`.'
                     )
 
-    def require_draws_to_be_carried(self) -> None:
-        """Raise if a distribution in a loop reads data other than through the sites' values."""
-        analysis = _Reads(self._graph, site=_dropped, data=_dropped, exit=_dropped)
-        for name in self._read(analysis, self._data(), "law"):
-            if self._info.sites[name].times:
-                raise ValueError(
-                    f"site '{name}' reads the data themselves, so a forecast beyond one step would "
-                    "see the future. Carry the value that numpyro.sample or sf.observe returns in "
-                    "their place, or use horizon=1."
-                )
+    def require_no_foresight(self, times: Mapping[str, int], start: int, horizon: int) -> None:
+        """Raise if a forecast from `start` on would read data that it should draw.
 
-    def personal_latents(self, axes: Mapping[str, int], unit: str) -> dict[str, int]:
-        """The latents whose entries each belong to one person, with the axis of people in each.
-
-        `axes` has that axis for the observed sites. This raises if people read each other's data.
+        `times` has the axis of time in each observed site.
         """
-        size = next(self._sites[name].law.shape[axis] for name, axis in axes.items())
+        steps = {
+            name: indices_along(self._sites[name].law.shape, axis) for name, axis in times.items()
+        }
+        later = {name: np.where(x >= start, x, NOBODY) for name, x in steps.items()}
+        sources = self._data(later)
+        analysis = _Reads(self._graph, site=_dropped, data=_dropped, exit=_dropped)
+        readers = [x for x in self._read(analysis, sources, "law") if self._info.sites[x].times]
+        if readers and horizon == 1:  # the data of earlier steps are then known
+            length = max(int(x.max()) for x in steps.values()) + 1
+            readers = self._reading_ahead(
+                readers, sources, np.linspace(start, length - 1, 3).astype(int)
+            )
+        for name in readers:
+            raise ValueError(
+                f"site '{name}' reads the data themselves, or a lagged copy, so a forecast would "
+                "see what it is meant to predict. Use the value that numpyro.sample or sf.observe "
+                "returns in their place, and carry it for the lags."
+            )
+
+    def _reading_ahead(
+        self, names: list[str], steps: Mapping[Var, Owners], origins: np.ndarray
+    ) -> list[str]:
+        """The sites whose row at any of the origins reads the data of that step or a later one."""
+        graph, laws = self._graph, [self._sites[name].law for name in names]
+        inputs = {x: Tainted(zeros_of(x)) for x in ancestry(laws)[1] if x not in graph.constants}
+
+        def at(origin: Array) -> list[Array]:
+            data = {
+                var: Tainted(graph.constants[var], (x >= origin) | (x == MIXED))
+                for var, x in steps.items()
+            }
+            pairs = zip(names, _RawData(graph).run(graph, inputs | data, laws), strict=True)
+            return [
+                x.filled().taint.take(origin, self._info.sites[n].times[0]).any() for n, x in pairs
+            ]
+
+        found = compiled(lambda: jax.lax.map(at, origins))
+        return [name for name, x in zip(names, found, strict=True) if np.any(x)]
+
+    def people_through(self, latents: Mapping[str, Owners], unit: str) -> dict[str, Owners]:
+        """The person of each observed entry, for a long table whose rows index these latents."""
+        sources = {self._latents[name]: x for name, x in latents.items()}
+        people = {}
+        for name, owners in self._read(_Reads(self._graph), sources, "law").items():
+            site = self._info.sites[name]
+            if site.kind != "latent":
+                people[name] = along(owners, range(len(site.batch_shape), owners.ndim))
+                people[name] = people[name].reshape(site.batch_shape)
+        if not people or any((x < 0).any() for x in people.values()):
+            raise ValueError(
+                f"`unit` must tell whose each observation is, but no observed site has the axis "
+                f"'{unit}', and their entries do not each read the latents of one {unit}. Lay the "
+                f"data out with one row for each {unit}, and use a plate or sf.map."
+            )
+        return people
+
+    def personal_latents(
+        self, people: Mapping[str, Owners], size: int, unit: str
+    ) -> dict[str, Owners]:
+        """The latents whose entries each belong to one of `size` people, with those owners.
+
+        `people` has the owners of the observed entries. This raises if they read each other's data.
+        """
         observed = self._info.of_kind("observed", "factor").keys()
-        found: dict[str, int] = {}
+        found: dict[str, Owners] = {}
         readers: dict[str, list[tuple[str, Owners]]] = {}
 
-        def is_own(name: str, owners: Owners, axes: Mapping[str, int]) -> bool:
-            return name in axes and agrees(owners, _along(owners.shape, axes[name]))
+        def is_own(name: str, owners: Owners, latents: Mapping[str, Owners]) -> bool:
+            expected = latents.get(name, people.get(name))
+            return expected is not None and agrees(
+                owners, np.asarray(extend_to(expected, owners.ndim))
+            )
 
         for name, var in self._latents.items():
             site = self._info.sites[name]
-            fitting = [i for i, n in enumerate(var.shape) if n == size and i not in site.times]
-            for axis in (i - len(var.shape) for i in fitting):
-                sources, analysis = {var: _along(var.shape, axis)}, _Reads(self._graph)
+            for axis in (i for i, n in enumerate(var.shape) if n == size and i not in site.times):
+                own, analysis = indices_along(var.shape, axis), _Reads(self._graph)
                 read = [
-                    x for f in ("law", "live") for x in self._read(analysis, sources, f).items()
+                    x for f in ("law", "live") for x in self._read(analysis, {var: own}, f).items()
                 ]
-                if all(is_own(*x, {**axes, name: axis}) for x in read if x[0] in {*observed, name}):
-                    found[name], readers[name] = axis, read
+                if all(is_own(*x, {name: own}) for x in read if x[0] in {*observed, name}):
+                    found[name], readers[name] = own, read
                     break
-        while shared := [
-            n for n in found if not all(is_own(*x, {**axes, **found}) for x in readers[n])
-        ]:
-            found = {name: axis for name, axis in found.items() if name not in shared}
+        while shared := [n for n in found if not all(is_own(*x, found) for x in readers[n])]:
+            found = {name: x for name, x in found.items() if name not in shared}
 
         analysis = _Reads(self._graph, site=_dropped, exit=_dropped)
-        for name, owners in self._read(analysis, self._data(axes), "law").items():
+        for name, owners in self._read(analysis, self._data(people), "law").items():
             is_prior = name not in observed and not self._info.sites[name].times
-            if not (is_prior or is_own(name, owners, {**axes, **found})):
+            if not (is_prior or is_own(name, owners, found)):
                 raise ValueError(
                     f"site '{name}' reads the data of another {unit}, so one {unit} cannot be left "
                     "out exactly. Compare models by their terms given the past, without `unit`."

@@ -36,10 +36,10 @@ class Kept(NamedTuple):
     shocks: Array | None = None  # to keep in place of the values, wherever they are not NaN
 
 
-def padded(array: Array, shape: Shape) -> Array:
+def padded(array: Tensor, shape: Shape) -> Array:
     """Pad `array` with zeros at the end of each axis, up to `shape`."""
     widths = [(0, new - old) for old, new in zip(array.shape, shape, strict=True)]
-    return array if array.shape == shape else jnp.pad(array, widths)
+    return jnp.asarray(array) if array.shape == shape else jnp.pad(array, widths)
 
 
 class _Pending(NamedTuple):

@@ -57,7 +57,7 @@ def given_the_past(
 
 
 def terms_and_draws(filtering: Filtering) -> list[PerDraw]:
-    """Both results given the past, from one run of each particle filter. The keys are `(is_draw, site)`."""
+    """Both results given the past, keyed by `(is_draw, site)`, from one run of each filter."""
 
     def one(effort: Effort, key: Key, draw: Draw) -> DrawResult:
         setting = Setting(effort, around=_with_samplers)

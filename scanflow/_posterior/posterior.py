@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from numbers import Integral
 from typing import Any, Literal, Self, get_args
 
 import jax
@@ -29,6 +28,7 @@ from scanflow._posterior.diagnostics import Diagnostics, Summary
 from scanflow._posterior.draws import check_params, checked_draws
 from scanflow._posterior.forecast import forecast as forecast_one
 from scanflow._posterior.subsampling import on_whole_data
+from scanflow._posterior.units import terms_by_unit
 from scanflow._posterior.update import reweighted
 from scanflow._posterior.what_if import what_if as what_if_one
 from scanflow._primitives.decoding import Hidden
@@ -128,9 +128,9 @@ class Posterior:
             partial(on_whole_data, model), args, kwargs, Hidden.of(self._info, draws)
         )
 
-    def _plan_filtering(self, unit_axes: Mapping[str, int] | None = None) -> Filtering:
+    def _plan_filtering(self, people: Mapping[str, np.ndarray] | None = None) -> Filtering:
         model, args, kwargs, draws, *_ = self._contents
-        return Filtering(partial(on_whole_data, model), (args, kwargs), draws, unit_axes)
+        return Filtering(partial(on_whole_data, model), (args, kwargs), draws, people)
 
     @cached_property
     def _filtering(self) -> Filtering:
@@ -145,7 +145,7 @@ class Posterior:
         return over_draws(attempts, _as_key(key), self._contents.draws, self._contents.size, label)
 
     def _data(self, whole: Container[str] = ()) -> Sites:
-        """The value of each observed site. It is masked where not scored, unless it is in `whole`."""
+        """Each observed site's value, masked where it is not scored unless it is in `whole`."""
         first = {name: x[:1] for name, x in self._contents.draws.items()}
         data = over_draws([partial(per_draw.observed, self._fit, whole)], _as_key(0), first, 1)
         return {name: x[0, ...] for name, x in data.items()}
@@ -177,27 +177,6 @@ class Posterior:
         except Unfilterable as error:  # ArviZ's container is also the way to keep a fit
             warn(f"to_arviz leaves the log-likelihood out: {error}")
             return {}, None
-
-    def _terms_by_unit(self, unit: str, axes: Mapping[str, int]) -> Sites:
-        """Terms that add up to each person's density, given the latents that people share.
-
-        `axes` has the axis of people in the observed sites, counted from the right.
-        """
-        filtering, info = self._filtering, self._filtering.info
-        if any(
-            axis + len(info.sites[n].shape or ()) in info.sites[n].times for n, axis in axes.items()
-        ):
-            return self._pointwise("past")  # the steps of a loop have an order
-        own = self._dataflow.personal_latents(axes, unit)
-        read = frozenset().union(*(info.densities_read[name] for name in [*axes, *own]))
-        if shared := (read & filtering.hidden) - own.keys():
-            raise ValueError(
-                f"every {unit} reads the hidden site '{min(shared)}', so one {unit} cannot be left "
-                "out exactly. Compare models by their terms given the past, without `unit`."
-            )
-        if own.keys() - filtering.hidden:
-            filtering = self._plan_filtering({**axes, **own})
-        return self._run("log_likelihood", 0, *pointwise.given_the_past(filtering))
 
     @property
     def _by_chain(self) -> dict[str, np.ndarray] | None:
@@ -271,9 +250,9 @@ class Posterior:
     def what_if(self, key: Key, *args: object, **kwargs: object) -> Sites:
         """Every sample and deterministic site of the same past, had the arguments been these.
 
-        Latents outside loops keep their values, and location-scale latents inside keep their shocks,
-        so a changed input flows on through the state. Observed sites are drawn as by `replicate`.
-        With one key, the difference between two calls is the effect, draw by draw.
+        Latents outside loops keep their values, and location-scale latents inside keep their
+        shocks, so a changed input flows on through the state. Observed sites are drawn as by
+        `replicate`. With one key, the difference between two calls is the effect, draw by draw.
         """
         # An array that is also the fit's would be one input of the program, and another array two.
         arguments = map_leaves(lambda x: x.copy(), (args, kwargs), (np.ndarray, jax.Array))
@@ -345,7 +324,6 @@ class Posterior:
         as_written = self._filtering.info
         observed = as_written.of_kind("observed", "factor")
         axes = arviz.Axes(as_written, coords or {}, dims or {})
-        unit_axes = axes.of_unit(unit, observed) if unit is not None else {}
         uncertain = observed.keys() & as_written.deciders
         if unit is None and given is not None and uncertain:
             raise ValueError(
@@ -353,13 +331,14 @@ class Posterior:
                 'entry can be left out. Name the axis of whole subjects, as in `unit="person"`.'
             )
         sample_key, replicate_key = jax.random.split(_as_key(key))
+        replicates, scored = None, dict[str, np.ndarray]()
         if unit is not None:
-            terms, replicates = self._terms_by_unit(unit, unit_axes), None
+            likelihood = axes.by_unit(*terms_by_unit(self, axes, unit), chains, unit)
         else:
             terms, replicates = self._terms_of_entries(given, replicate_key)
-        # Laid out at once, so that the padded terms are freed before the replicates are drawn.
-        likelihood, scored = axes.likelihood(terms, chains, unit)
-        del terms
+            # Laid out at once, so that the padded terms are freed before the replicates are drawn.
+            likelihood, scored = axes.by_entry(terms, chains)
+            del terms
         try:
             if replicates is None and given and scored:
                 replicates = self._pointwise(given, replicate_key)
@@ -392,7 +371,7 @@ class Posterior:
 
 
 def _as_key(key: Key | int) -> Key:
-    return jax.random.key(int(key)) if isinstance(key, Integral) else key
+    return jax.random.key(key) if isinstance(key, (int, np.integer)) else key
 
 
 def require_no_handlers(tool: str = "sf.Posterior") -> None:

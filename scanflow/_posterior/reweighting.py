@@ -1,8 +1,8 @@
 """Pareto smoothed importance sampling, which moves draws to a nearby posterior.
 
-The largest weights are replaced by the quantiles of a generalised Pareto distribution that is fitted
-to them. Its shape k says whether the estimate can be trusted. Source: Vehtari, Simpson, Gelman, Yao
-and Gabry, Pareto Smoothed Importance Sampling (2024).
+The largest weights are replaced by the quantiles of a generalised Pareto distribution that is
+fitted to them. Its shape k says whether the estimate can be trusted. Source: Vehtari, Simpson,
+Gelman, Yao and Gabry, Pareto Smoothed Importance Sampling (2024).
 """
 
 import math

@@ -4,9 +4,9 @@ Let a draw hold the latents outside loops. If the new run leaves every old entry
 
     weight = p(new data | draw) / p(old data | draw)
 
-with the latents in loops integrated over. Entries that the outer latents gain, such as the effect of
-a new subject, are drawn from their prior, several times for each draw. The particle filter that finds
-the weight also draws the path of its series given all the data.
+with the latents in loops integrated over. Entries that the outer latents gain, such as the effect
+of a new subject, are drawn from their prior, several times for each draw. The particle filter that
+finds the weight also draws the path of its series given all the data.
 """
 
 from collections.abc import Mapping
@@ -30,17 +30,20 @@ from scanflow._posterior.forecast import Past, has_same_distribution
 from scanflow._posterior.keeping import Keep
 from scanflow._posterior.per_draw import Draw, DrawResult, Entries, Fit
 from scanflow._posterior.subsampling import on_whole_data
-from scanflow._sites.publish import live
+from scanflow._sites.publish import live, record_of
+from scanflow._sites.record import is_factor
 from scanflow._trace.frame import Frame
 from scanflow._trace.model_info import ModelInfo
-from scanflow._types import Key
+from scanflow._types import Array, Key
 
 if TYPE_CHECKING:
     from scanflow._posterior.posterior import Posterior
 
 _TRIES, _TRIES_WITH_PARTICLES = 16, 4  # of the new outer latents, for each draw
 _CHECKED = 16  # draws, if they have nothing to gain
-_IS_SAME, _FILLS_GAPS = " is the same", " fills gaps"  # results that no site's name can clash with
+# Results whose names no site has. The last is the change in the log density of the old entries.
+_IS_SAME, _FILLS_GAPS, _CHANGE = " is the same", " fills gaps", " change"
+_LARGEST_CHANGE = 0.1  # between draws; changes that pass for rounding one by one can add up
 
 
 def reweighted(old: "Posterior", key: Key, arguments: Arguments) -> Contents | None:
@@ -65,7 +68,7 @@ def reweighted(old: "Posterior", key: Key, arguments: Arguments) -> Contents | N
     extended = over_draws(
         [extend], extend_key, _take(contents.draws, checked), len(checked), "update", options
     )
-    if not extended[_IS_SAME].all():
+    if not (extended[_IS_SAME].all() and np.ptp(extended[_CHANGE].data) < _LARGEST_CHANGE):
         return None
 
     first = 0 if grown or extended[_FILLS_GAPS].any() else _first_new_step(new.info, before)
@@ -77,7 +80,8 @@ def reweighted(old: "Posterior", key: Key, arguments: Arguments) -> Contents | N
         terms = {name: results.pop(name) for name in before.of_kind("observed", "factor")}
         log_weights = sum(map(reweighting.total, terms.values()), np.zeros(len(rows)))
         if not first:
-            log_weights -= sum(map(reweighting.total, old.log_likelihood().values()))[rows]
+            for x in old.log_likelihood().values():
+                log_weights -= reweighting.total(x)[rows]
         else:  # the old entries keep their terms
             for name, x in terms.items():
                 log_weights -= reweighting.total(x[:, *map(slice, before.sites[name].batch_shape)])
@@ -146,21 +150,32 @@ def _extended(fit: Fit, arguments: Arguments, grown: list[str], key: Key, draw: 
     kept = {name: per_draw.as_kept(fitted[name]) for name in per_draw.values_of(fitted)}
     model = partial(fit.model, *arguments[0], **arguments[1])
     trace, _ = per_draw.rerun(model, _KeepLatents(kept, is_forecast=False), key, draw)
-    is_same, fills_gaps = jnp.array(True), jnp.array(False)
+    is_same, fills_gaps, change = jnp.array(True), jnp.array(False), jnp.zeros(())
     for name in (name for name, site in fitted.items() if site["type"] == "sample"):
         site, past = trace[name], Past.of(fitted[name])
-        if not past.kept.value.size:  # a factor, which has only its density
-            old = tuple(map(slice, past.density.shape))
-            density = jnp.where(live(site), site["fn"].log_prob(site["value"]), 0)[old]
-            is_same &= jnp.isclose(density, past.density, 1e-4, 1e-4).all()
+        old = tuple(map(slice, past.density.shape))
+        differences = _terms(site)[old] - _terms(past.site)
+        change += jnp.where(
+            live(past.site) if is_factor(site) else past.is_scored, differences, 0
+        ).sum()
+        if is_factor(site):
+            fills_gaps |= (live(site)[old] & ~live(past.site)).any()
             continue
         is_same &= (has_same_distribution(site, past) | ~past.is_scored).all()
+        now, old = per_draw.as_kept(site), tuple(map(slice, past.kept.value.shape))
+        was, is_there = (True if x.where is None else x.where for x in (past.kept, now))
+        is_there = jnp.broadcast_to(is_there, now.value.shape)[old]
+        is_new = jnp.where(was, False, is_there).any()
         if site["is_observed"]:
-            now, old = per_draw.as_kept(site), tuple(map(slice, past.kept.value.shape))
-            was, is_there = (True if x.where is None else x.where for x in (past.kept, now))
-            is_there = jnp.broadcast_to(is_there, now.value.shape)[old]
             is_same &= jnp.where(was, is_there & (now.value[old] == past.kept.value), True).all()
-            fills_gaps |= jnp.where(was, False, is_there).any()
+            fills_gaps |= is_new
+        elif not record_of(site).spec.times:  # the draws of an entry that was dead mean nothing
+            is_same &= ~is_new
     results = {name: trace[name]["value"] for name in grown}
-    results |= {_IS_SAME: is_same, _FILLS_GAPS: fills_gaps}
+    results |= {_IS_SAME: is_same, _FILLS_GAPS: fills_gaps, _CHANGE: change}
     return DrawResult({name: Entries(x, jnp.array(True)) for name, x in results.items()}, flags)
+
+
+def _terms(site: Message) -> Array:
+    terms = site["fn"].log_prob(site["value"]) * (1 if site["scale"] is None else site["scale"])
+    return jnp.where(live(site), terms, 0)

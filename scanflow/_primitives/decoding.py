@@ -148,6 +148,7 @@ def _results_of(site: Message, query: Query) -> Mapping[str, Array]:
         # This site depends on no chain, so conditioning on other observations changes nothing.
         fn, mask = site["fn"], live(site)
         log_prob = jnp.broadcast_to(fn.log_prob(value), mask.shape)
+        log_prob *= 1 if site["scale"] is None else site["scale"]
         results = observation_results(query, site["name"], fn, mask, log_prob)
     if DRAW in results:
         results[DATA] = jnp.broadcast_to(value, full_shape(site))

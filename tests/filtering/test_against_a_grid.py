@@ -198,3 +198,11 @@ def test_a_series_without_a_prior_to_draw_from_is_refused(flaw):
 
     with pytest.raises(ValueError, match="'x' must be integrated over.*proper"):
         held_at(model, {}, np.ones(3), x=(3,)).log_likelihood()
+
+
+def test_a_bar_appears_only_for_work_that_takes_long(capsys, monkeypatch):
+    posterior = COUNTS.posterior(COUNTS.simulate(20), draws=200)
+    for patience in (1e9, 0):
+        monkeypatch.setattr("scanflow._progress.PATIENCE", patience)
+        posterior.log_likelihood()
+        assert ("log_likelihood: 100%" in capsys.readouterr().err) == (not patience)

@@ -1,5 +1,7 @@
 """Leaving out an entry or a person, and pairing the terms with the data in ArviZ."""
 
+from contextlib import nullcontext
+
 import arviz as az
 import jax
 import jax.numpy as jnp
@@ -49,13 +51,20 @@ def as_one_event(y):
     sf.map(lambda row: counted(*row), (own, y.T), name="person")
 
 
+def as_a_long_table(y):
+    mean = sample("mean", dist.Normal())
+    with plate("person", 12):
+        own = sample("own", dist.Normal(mean, 0.8))
+    sample("y", dist.Poisson(jnp.exp(own[LIVE.nonzero()[1]])), obs=y[LIVE])
+
+
 def by_person(model, y, **shapes):
     found = held_at(model, {"mean": 1.5}, y, **shapes).to_arviz(KEY, unit="person")
     return found["log_likelihood"]["y"].values[0, 0]
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("model", [in_a_map, in_a_plate, as_one_event])
+@pytest.mark.parametrize("model", [in_a_map, in_a_plate, as_one_event, as_a_long_table])
 def test_a_person_is_left_out_with_their_effect(model):
     terms = np.nansum(stats.poisson.logpmf(COUNTS[..., None], np.exp(NODES)), 0)
     assert_allclose(by_person(model, COUNTS, own=(12,)), logsumexp(terms + LOG_MASSES, 1), atol=0.1)
@@ -151,6 +160,14 @@ TABLE = np.array([[0.5, 1.0], [1.5, 2.0], [2.5, 0.0], [-999, 0.0]], "float32")
 def test_an_entry_that_later_ones_read_is_not_left_out(carried):
     with pytest.raises(ValueError, match="'y' reads observed data.*given=\"past\""):
         sf.Posterior(regression, {}, TABLE, carried).log_likelihood(given="others")
+
+
+@pytest.mark.parametrize(("length", "is_recognised"), [(8, False), (60, True)])
+def test_a_lagged_copy_is_data_unless_the_match_could_be_an_accident(length, is_recognised):
+    y = (np.random.default_rng(0).random(length) < 0.5).astype("float32")
+    posterior = sf.Posterior(regression, {}, np.c_[y, np.r_[0, 0, y[:-2]]], "a covariate")
+    with pytest.raises(ValueError, match="reads observed") if is_recognised else nullcontext():
+        assert posterior.log_likelihood(given="others")["y"].count() == length
 
 
 def test_a_covariate_beside_the_data_and_an_exit_at_padding_are_no_feedback():

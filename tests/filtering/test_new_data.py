@@ -1,4 +1,4 @@
-"""`update` and `backtest`, against the posteriors that real refits sample: grids over a parameter."""
+"""`update` and `backtest`, against the exact posterior of a refit, on a grid."""
 
 import pickle
 from functools import cache
@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from numpyro import plate, sample
+from numpyro import handlers, plate, sample
 from scipy import stats
 from scipy.special import softmax
 from support.grid_filter import held_at, scalar_filter
@@ -219,9 +219,99 @@ def two_loops(y):
         (walks, {"start": 6}, "from 1 to 5"),
         (walks, {"start": 0}, "from 1 to 5"),
         (walks, {"start": 2, "horizon": 0}, "`horizon`"),
-        (lambda y: walks(y, True), {"start": 2, "horizon": 2}, "'y' reads the data.*future"),
+        (
+            lambda y: walks(y, True),
+            {"start": 2, "horizon": 2},
+            "'y' reads the data.*meant to predict",
+        ),
     ],
 )
 def test_a_backtest_that_makes_no_sense_is_refused(model, options, message):
     with pytest.raises(ValueError, match=message):
         held_at(model, {"drift": 0.5}, WALKS).backtest(KEY, **options)
+
+
+NOISE = RANDOM.normal(size=(12, 2)).astype("float32")
+
+
+def lagged(y):
+    sf.scan(
+        lambda _, row: (None, sample("y", dist.Normal(row[0]), obs=row[1])), None, (y[:-1], y[1:])
+    )
+
+
+def smoothing(y, carried):
+    def step(level, y_t):
+        seen = sample("y", dist.Normal(level), obs=y_t)
+        return jnp.tanh(level) + {"site": seen, "data": y_t}[carried], None
+
+    sf.scan(step, y[0], y)
+
+
+def same_step(y):
+    def step(_, y_t):
+        sample("u", dist.Normal(), obs=y_t[0])
+        return None, sample("y", dist.Normal(y_t[0]), obs=y_t[1])
+
+    sf.scan(step, None, y)
+
+
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize(
+    ("model", "args", "safe"),
+    [
+        (lagged, (NOISE[:, 0],), 1),
+        (same_step, (NOISE,), 0),
+        (smoothing, (jnp.array(NOISE[:, 0]), "data"), 1),
+        (smoothing, (jnp.array(NOISE[:, 0]), "site"), 2),
+    ],
+)
+def test_a_forecast_never_reads_what_it_predicts(model, args, safe):
+    posterior = sf.Posterior(model, {"none": np.zeros(1000)}, *args)
+    if safe:
+        found = posterior.backtest(KEY, start=5, horizon=safe).draws["y"]
+        assert_allclose(found[:, 0].std(0), np.sqrt(1 + np.arange(safe)), rtol=0.1)
+    if safe < 2:
+        with pytest.raises(ValueError, match="'y' reads the data themselves"):
+            posterior.backtest(KEY, start=5, horizon=safe + 1)
+
+
+def weighted(y, weights):
+    mean = sample("mean", dist.Normal())
+
+    def step(_, row):
+        with handlers.scale(scale=row[1]):
+            return None, sample("y", dist.Normal(mean), obs=row[0])
+
+    sf.scan(step, None, (y, weights))
+
+
+def enrolled(y, is_in):
+    def person(row):
+        sf.cond(
+            row[1],
+            lambda: sample("y", dist.Normal(sample("mean", dist.Normal(2))), obs=row[0]),
+            lambda: 0.0,
+        )
+
+    sf.map(person, (y, is_in))
+
+
+@pytest.mark.slow
+def test_weights_count_and_a_change_in_them_or_in_who_is_live_is_fitted(optimised):
+    y, normal = np.array([0.0, 1.0, 2.0]), stats.norm.ppf((np.arange(2000) + 0.5) / 2000)
+    old = sf.Posterior(weighted, {"mean": 1 / 3 + normal / np.sqrt(3)}, y[:2], np.ones(2))
+    for weights, is_refitted in [([1, 1, 2.0], False), ([1, 3, 2.0], True)]:
+        new = old.update(KEY, y, np.array(weights))
+        assert new.diagnostics.refitted is is_refitted
+        assert_allclose(new.summary()["mean"].mean, y @ weights / (1 + sum(weights)), atol=0.07)
+    draws = {"mean": np.c_[1 + normal / np.sqrt(2), normal[::-1]]}
+    new = sf.Posterior(enrolled, draws, y[:2], np.array([True, False])).update(
+        KEY, y[:2], np.ones(2, bool)
+    )
+    assert_allclose(new.sample(KEY)["mean"].mean(0), [1, 1.5], atol=0.12)
+
+
+def test_an_empty_series_has_no_terms():
+    posterior = held_at(level, {"scale": 0.2}, np.zeros(0), "counts", x=(0,))
+    assert posterior.log_likelihood()["y"].shape == (1, 0)

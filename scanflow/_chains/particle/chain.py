@@ -16,7 +16,7 @@ import numpy as np
 
 from scanflow._chains.chain import Chain, Inputs, Stacks
 from scanflow._chains.particle.filter import ParticleFilter, Record
-from scanflow._chains.particle.layout import Layout, find_owners, owners_along
+from scanflow._chains.particle.layout import Layout, find_owners, given_owners
 from scanflow._chains.particle.noise import Particles, input_name
 from scanflow._chains.particle.step import Step, parted
 from scanflow._chains.terms import DRAW, LOG_DENSITY, MEAN, PROBABILITY, VARIANCE, with_results
@@ -54,20 +54,22 @@ class ParticleChain(Chain):
     def finish(self, context: Context, inputs: Inputs, stacks: Stacks) -> Stacks:
         request, query = context.require(Particles).request, context.mode.query
         assert query is not None and query.key is not None
+        if not self.loop.length:
+            return self.without_values(context, stacks, [])
         step = Step(self.loop, request.latents, self.dependent)
         for site in step.evidence.values():
             site.spec.require_one_past()
-        if request.unit_axes is None:
+        if request.people is None:
             owners = find_owners(step, inputs.fixed | {v: x[0] for v, x in inputs.rows.items()})
         else:
-            owners = owners_along(step, request.unit_axes)
+            owners = given_owners(step, request.people)
         layout = Layout(step, owners, [self.depends(x.live) for x in step.evidence.values()])
         filter = ParticleFilter(step, layout, request)
         loops, label = [x for x in FRAMES if x.is_loop], min(request.latents)
         pick_key, draw_key = jax.random.split(key_for(query.key, label, loops))
         seed = key_for(request.seed, label, loops)
         first, length = request.first, self.loop.length
-        start, skipped = step.first(inputs.fixed), []
+        start, skipped = step.first(inputs.fixed), list[Array]()
         if first:
             start, skipped = filter.skip(
                 inputs.fixed, {v: x[:first] for v, x in inputs.rows.items()}

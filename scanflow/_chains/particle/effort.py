@@ -1,8 +1,8 @@
 """How many particles a filter gets, and when its answer is accurate enough.
 
-A draw climbs `LADDER` until the errors of its log terms are within the targets. At the top, they must
-be within the wider limits, or the filter has failed. Halving an error takes four times the work,
-so the targets widen towards the limits as the work of one run grows beyond `_CHEAP`.
+A draw climbs `LADDER` until the errors of its log terms are within the targets. At the top, they
+must be within the wider limits, or the filter has failed. Halving an error takes four times the
+work, so the targets widen towards the limits as the work of one run grows beyond `_CHEAP`.
 """
 
 from collections.abc import Mapping
@@ -50,8 +50,8 @@ def accuracy_of(errors: Mapping[str, Array], work: int) -> Accuracy:
     falls_short, failures = jnp.array(False), Flags()
     for name, own in errors.items():
         failures.add(
-            f"site '{name}' reads the outputs of an earlier loop, and one of its rows reads a later "
-            "step than its own, so it has no past to be given. Observe it inside that loop.",
+            f"site '{name}' reads the outputs of an earlier loop, and one of its rows reads a "
+            "later step than its own, so it has no past to be given. Observe it inside that loop.",
             jnp.isnan(own).any(),
         )
     for name, own in errors.items():
@@ -61,10 +61,11 @@ def accuracy_of(errors: Mapping[str, Array], work: int) -> Accuracy:
         )
         falls_short |= (worst > targets[0]) | (typical > targets[1])
         failures.add(
-            f"site '{name}': the particle filter has degenerated at the step of {{entry}}, even with "
-            "the most particles that it takes. Either that observation is all but impossible given "
-            "the past, so correct it, mark it as a gap or allow heavier tails; or too many hidden "
-            'series are coupled. given="others" needs no filter.',
+            f"site '{name}': the particle filter has degenerated at the step of {{entry}}, even "
+            "with the most particles that it takes. Either that observation is all but impossible "
+            "given the past, so correct it, mark it as a gap or allow heavier tails; or too many "
+            "hidden series are coupled, so put independent subjects in a plate or sf.map. "
+            'given="others" needs no filter.',
             (own > _LIMITS[0]) | ((own == worst) & (typical > _LIMITS[1])),
         )
     return Accuracy(falls_short, failures)

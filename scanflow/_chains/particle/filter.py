@@ -4,9 +4,9 @@ With the weights w[n] before a coordinate of the evidence, and its density p[n] 
 
     p(coordinate | all evidence before it) = sum(w * p) / sum(w)
 
-Two halves of the particles never mix, and half the difference of their log terms estimates the error
-of their mean. Both halves would miss alike what no particle has reached, so the error is also raised
-if the weight falls on few particles, or on the offspring of the outermost ones.
+Two halves of the particles never mix, and half the difference of their log terms estimates the
+error of their mean. Both halves would miss alike what no particle has reached, so the error is also
+raised if the weight falls on few particles, or on the offspring of the outermost ones.
 
 Within a step, a particle keeps its noise and its values, and the whole step is evaluated again for
 each stage. So a step of S stages costs S evaluations.
@@ -67,8 +67,8 @@ class Record(NamedTuple):
     Attributes:
         picks: For each stage and call, a particle drawn given the evidence before that call.
         moments: For each latent site, its weighted probabilities, or its mean and variance.
-        values, parents, last: To trace a path back: each particle's latents and `Cloud.parents`, and
-            one particle of each member, drawn by weight.
+        values, parents, last: To trace a path back: each particle's latents and `Cloud.parents`,
+            and one particle of each member, drawn by weight.
         is_consistent: No term changed when the latents of a later stage were drawn.
     """
 
@@ -125,7 +125,7 @@ class ParticleFilter:
         seed: Key,
         key: Key,
     ) -> Record:
-        """The records of all steps. The terms depend on `seed` alone, and the picks on `key` too."""
+        """The records of all steps. Only the picks depend on `key`, and all else on `seed`."""
         tables, count = self._layout.tables, 2 * self._half
         stages, members = (length, self._layout.stages), self._layout.members
         rounds = guide.MOST_ROUNDS if self._is_guided else 1
@@ -248,7 +248,7 @@ class ParticleFilter:
     def _errors(self, estimates: Array, weights: Array, cloud: Cloud, counts: Array) -> Array:
         """The error of each coordinate's log term, from its `estimates` by the two halves."""
         differences = (estimates[..., 0] - estimates[..., 1]) / 2
-        if self._request.unit_axes is not None:
+        if self._request.people is not None:
             differences = differences.sum(0, keepdims=True)
         # Each is 0.2 at the point where it starts to matter, and falls quickly from there.
         few = 0.2 * (16 * (weights**2).sum(-1)) ** 4

@@ -5,10 +5,10 @@ Sharp observations, or an outlier, leave almost all of the weight on a few draws
 
     e = mean + slope @ z + root @ u,    u standard normal
 
-It starts as the prior. While the weights are too uneven, it is fitted to the particles under a power
-of their weights, and the noise is drawn again. A quarter of the particles always come from the prior,
-which bounds the weights. The step is a black box, so no derivative is needed. Source: Koblents and
-Míguez, A Population Monte Carlo Scheme with Transformed Weights (2015).
+It starts as the prior. While the weights are too uneven, it is fitted to the particles under a
+power of their weights, and the noise is drawn again. A quarter of the particles always come from
+the prior, which bounds the weights. The step is a black box, so no derivative is needed. Source:
+Koblents and Míguez, A Population Monte Carlo Scheme with Transformed Weights (2015).
 
 Noise has the shape `(m, M, N)` and features `(d, M, N)`, for M members with N particles each.
 """
@@ -32,8 +32,8 @@ from scanflow._types import Array, Key
 T = TypeVar("T")
 
 MOST_ROUNDS = 16
-# Shares of the particles: the effective size that needs no guide, and the one that tempering leaves.
-_ENOUGH, _TEMPERED = 0.15, 0.3
+# Shares of the particles: the effective size that needs no guide, and that after tempering.
+_ENOUGH, _TEMPERED = 0.1, 0.3
 _FROM_PRIOR = 4  # one particle in so many
 _product = partial(jnp.einsum, precision="highest")
 
@@ -49,8 +49,8 @@ class _Guide(NamedTuple):
 def from_prior(shifts: Array, count: int, spread: float, is_used: Array) -> tuple[Array, Array]:
     """Noise that is `spread` times as wide as its prior, and its log weight.
 
-    `shifts` has the shape `(m, M, 2)`, for two halves of `count` particles each. `is_used` marks the
-    rows that are not padding.
+    `shifts` has the shape `(m, M, 2)`, for two halves of `count` particles each. `is_used` marks
+    the rows that are not padding.
     """
     noise = spread * _halves(shifts, count)
     return noise, _log_normal(noise, is_used) * (1 - spread**-2)
@@ -74,8 +74,8 @@ def guided(
 ) -> tuple[Array, T]:
     """Draw noise from an adapted guide, and return its log weight and what `evaluate` made of it.
 
-    `evaluate` gives the log likelihood of each particle's noise, and anything else. `shifts` has those
-    of `from_prior` for each round.
+    `evaluate` gives the log likelihood of each particle's noise, and anything else. `shifts` has
+    those of `from_prior` for each round.
     """
     (size, count), particles = is_used.shape, features.shape[-1]
     design = jnp.concatenate([jnp.ones((1, count, particles)), features])
@@ -142,7 +142,7 @@ def _tempered(log_weights: Array) -> Array:
 def _fitted(
     guide: _Guide, design: Array, standard: Array, weights: Array, is_used: Array
 ) -> _Guide:
-    """Regress the noise on the features. It is done in the old guide's coordinates, for accuracy."""
+    """Regress the noise on the features, in the old guide's coordinates for accuracy."""
     size, known = len(standard), len(design)
     both = jnp.concatenate([design, standard * is_used[..., None]])
     moments = _product("imn,jmn,mn->mij", both, both, weights)

@@ -10,15 +10,16 @@ count of all coordinates, which is out of range.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from scanflow._chains.order import keys_of_calls, ranks
-from scanflow._chains.particle.step import Outcome, Particle, Row, Step, parted
-from scanflow._ir.graph import new_input, stage
+from scanflow._chains.particle.step import Row, Step, parted
+from scanflow._ir.graph import Var, new_input, stage
 from scanflow._ir.independence import MIXED, NOBODY, Independence, agrees, members
 from scanflow._ir.trees import is_key
 from scanflow._sites.record import Site
@@ -104,13 +105,12 @@ class Layout:
         return cells.ravel()[np.argsort(table.ravel(), kind="stable")[: len(self.scored_in)]]
 
 
-def owners_along(step: Step, axes: Mapping[str, int]) -> Owners:
-    """The members of a step without a state, given their axis in each site."""
+def given_owners(step: Step, people: Mapping[str, np.ndarray]) -> Owners:
+    """The members of a step without a state, given those of each site's entries."""
 
     def of(sites: Mapping[int, Site], shapes: Sequence[Shape]) -> np.ndarray:
-        pairs = zip(sites.values(), shapes, strict=True)
-        places = [(axes[x.spec.name] + len(x.value.shape), shape) for x, shape in pairs]
-        return _flat([np.indices(shape)[axis] for axis, shape in places])
+        pairs = zip((people[x.spec.name] for x in sites.values()), shapes, strict=True)
+        return _flat([np.repeat(x, math.prod(shape) // max(x.size, 1)) for x, shape in pairs])
 
     return Owners([], of(step.latents, step.latent_shapes), of(step.evidence, step.evidence_shapes))
 
@@ -119,29 +119,29 @@ def find_owners(step: Step, row: Row) -> Owners:
     """The first division of the latents for which the members are proved to be independent."""
     first = step.first(row)
 
-    def traced() -> tuple[Particle, Outcome]:
+    def traced() -> Any:
         particle = jax.tree.map(new_input, first)
         is_held, bits = new_input(first.noise.astype(bool)), new_input(jnp.zeros(2, "uint32"))
         return particle, step(row, particle, is_held, bits)
 
-    graph = None
+    def filled(owners: np.ndarray | None, var: Var) -> np.ndarray:
+        return np.full(var.shape, NOBODY) if owners is None else owners
+
+    staged = cache(partial(stage, traced))
     for latents in _divisions(step):
-        if graph is None:
-            graph, (old, new) = stage(traced)
+        graph, (old, new) = staged()
         own, proof = parted(latents, step.latent_shapes), Independence()
         sources = {old.noise: latents, **dict(zip(old.values, own, strict=True))}
         facts = proof.settle(graph, sources, list(zip(old.state, new.state, strict=True)))
         *values, terms, is_scored = proof.run(graph, facts, [*new.values, new.terms, new.is_scored])
-        state = [facts[var] for var in old.state]
-        evidence = proof.either(terms, is_scored)
-        is_mixed = any(x is not None and (x == MIXED).any() for x in [*state, evidence])
-        if all(map(agrees, values, own)) and not is_mixed:
-            pairs = zip([*state, evidence], [*old.state, new.terms], strict=True)
-            *state, evidence = (np.full(v.shape, NOBODY) if x is None else x for x, v in pairs)
-            return Owners(state, latents, np.maximum(evidence, 0))  # type: ignore[arg-type]
-    state = [np.full(len(x), 0) for x in first.state]
-    size = sum(map(math.prod, step.evidence_shapes))
-    return Owners(state, np.zeros(len(first.noise), int), np.zeros(size, int))  # type: ignore[arg-type]
+        state = [filled(facts[var], var) for var in old.state]
+        evidence = filled(proof.either(terms, is_scored), new.terms)
+        if all(map(agrees, values, own)) and not any(
+            (x == MIXED).any() for x in [*state, evidence]
+        ):
+            return Owners(state, latents, np.maximum(evidence, 0))
+    sizes = len(first.noise), sum(map(math.prod, step.evidence_shapes))
+    return Owners([np.zeros(len(x), int) for x in first.state], *(np.zeros(n, int) for n in sizes))
 
 
 def _divisions(step: Step) -> Iterator[np.ndarray]:

@@ -23,6 +23,7 @@ from numpyro import distributions as dist
 from numpyro.distributions import Distribution
 
 from scanflow._compat.numpyro_internals import Message
+from scanflow._ir.trees import where
 from scanflow._predication.gates import reuse
 from scanflow._sites.layers import is_masked_off, unwrapped, with_event_axes
 from scanflow._sites.location_scale import LocationScale, location_scale
@@ -64,8 +65,8 @@ class Request(NamedTuple):
         is_whole: The host is the loop of one step around the whole model. Otherwise it is the
             outermost loop over time.
         seed: The filter's only source of randomness. New draws use the key of the query.
-        unit_axes: If the members are known to be independent, their axis in each site, counted from
-            the right. Only the total of a member's terms then has to be accurate.
+        people: If the members are known to be independent, the member of each entry of each site.
+            Only the total of a member's terms then has to be accurate.
         origins: For each of these numbers of steps, draw a path given the data of those steps.
         first: The step at which the filter starts. Before it, the latents have the values `before`.
     """
@@ -74,7 +75,7 @@ class Request(NamedTuple):
     is_whole: bool
     effort: Effort
     seed: Key
-    unit_axes: Mapping[str, int] | None = None
+    people: Mapping[str, np.ndarray] | None = None
     origins: Array | None = None
     first: int = 0
     before: Mapping[str, Array] = {}  # noqa: RUF012  (never changed in place)
@@ -103,19 +104,20 @@ class Particles(StepHandler):
 
         real, core = np.dtype(jnp.result_type(float)), unwrapped(fn)
         if form := location_scale(getattr(core, "as_standard_normal", fn)):
-            msg["value"], correction = _from_noise(form, row(NOISE, real))
+            value, correction = _from_noise(form, row(NOISE, real))
             if correction is not None:
                 batch_shape = shape[: len(shape) - fn.event_dim]
                 notes_of(msg).results = {CORRECTION: correction.reshape(*batch_shape, -1)}
         elif (choices := choices_of(core)) is not None and len(choices) <= MOST_CHOICES:
-            msg["value"] = _quantile(core, choices, ndtr(row(NOISE, real)))
+            value = _quantile(core, choices, ndtr(row(NOISE, real)))
         else:
             bits = host.latent_input(input_name(KEY), jax.ShapeDtypeStruct((2,), "uint32"))
             key = key_for(jax.random.wrap_key_data(bits, impl="threefry2x32"), name, inner)
-            msg["value"] = _drawn(core, shape, key, row)
+            value = _drawn(core, shape, key, row)
         if self.request.first:
             old, applies = given.step_value(self.request.before[name], shape, loops, name)
-            msg["value"] = jnp.where(applies, old, msg["value"])
+            value = where(applies, old, value)
+        msg["value"] = value
 
 
 def _require_proper(name: str, msg: Message) -> None:

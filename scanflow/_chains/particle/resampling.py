@@ -59,7 +59,7 @@ def resample(
     marks = jnp.zeros(shifts.size * (count + 1), "int32")
     marks = marks.at[(starts + passed).ravel()].add(1, mode="promise_in_bounds")
     places = jnp.minimum(marks.reshape(*shifts.shape, -1)[..., :-1].cumsum(-1), count - 1)
-    nodes = _normal_quantile((np.arange(count) + shifts[..., None]) / count)
+    nodes = _normal_quantile((shifts[..., None] + np.arange(count)) / count)
     is_possible = jnp.take_along_axis(weights, places, -1, mode="promise_in_bounds") != 0
     return (
         jnp.take_along_axis(order, places, -1, mode="promise_in_bounds"),
@@ -70,7 +70,8 @@ def resample(
 def _argsort(positions: Array) -> Array:
     """Sort roughly standard values, to a few digits. Any order would give a valid filter.
 
-    XLA sorts one array of integers five times as fast as a pair, so the index is put in the low bits.
+    XLA sorts one array of integers five times as fast as a pair, so the index is put in the low
+    bits.
     """
     count = positions.shape[-1]
     levels = (1 + positions / (2 + jnp.abs(positions))) * (2**29 // count)

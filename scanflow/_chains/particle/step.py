@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
 
 
 def shape_of_terms(site: Site) -> Shape:
-    """A site has a term for each coordinate. A factor has no coordinates, and one for each entry."""
+    """There is a term for each coordinate. A factor, whose value is empty, has one per entry."""
     return site.value.shape if math.prod(site.fn.event_shape) else site.log_prob.shape
 
 
@@ -57,7 +57,8 @@ class Step:
 
     Attributes:
         latents, evidence: The sites, by their positions in the loop.
-        leaves: The leaves of the carry that depend on the latents, and that any of those sites read.
+        leaves: The leaves of the carry that depend on the latents, and that any of those sites
+            read.
     """
 
     def __init__(self, loop: Loop, names: Collection[str], dependent: Collection[Var]) -> None:
@@ -117,7 +118,7 @@ class Step:
         ]
 
     def _evaluate(self, row: Row, particle: Particle, is_held: Tensor, bits: Array, wanted: T) -> T:
-        arrays = {input_name(KEY): bits}
+        arrays: dict[str, Tensor] = {input_name(KEY): bits}
         noise, masks = (parted(x, self.latent_shapes) for x in (particle.noise, is_held))
         for i, site in enumerate(self.latents.values()):
             own = {NOISE: noise[i], HELD: particle.values[i], IS_HELD: masks[i]}
