@@ -28,7 +28,7 @@ from scanflow._chains.particle.effort import LADDER, Accuracy, accuracy_of, ladd
 from scanflow._chains.particle.noise import Effort, Request
 from scanflow._compat import jax_internals
 from scanflow._compat.numpyro_internals import Message
-from scanflow._goal import QueryKind
+from scanflow._goal import Goal, QueryKind
 from scanflow._ir.compiled import compiled
 from scanflow._ir.trees import is_float, leaves_of, map_leaves
 from scanflow._predication.evaluate import run_if
@@ -63,8 +63,7 @@ class Setting(NamedTuple):
     """What may differ between the runs of one plan.
 
     Attributes:
-        origins: For each of these numbers of steps, the particle filter draws a path given their
-            data.
+        origins: As in `Query`.
         around: Wraps the model in a handler.
         first: The first step whose results are wanted. A particle filter then starts a few steps
             earlier from the draw's own path, if it has one, and its terms are given that path too.
@@ -209,14 +208,14 @@ class Filtering:
                 given()
 
         request = self._request(part, draw, _seed(held), setting) if part.by_particles else None
-        results, flags = run_query(run, self.summing(part), kind, key, particles=request)
+        origins = None if setting.origins is None else jnp.asarray(setting.origins)
+        results, flags = run_query(run, self.summing(part), kind, key, Goal(), request, origins)
         return {n: x for n, x in results.items() if n in part.sites | part.hidden}, flags
 
     def _request(self, part: Part, draw: Draw, seed: Key, setting: Setting) -> Request:
         is_whole, people = self.is_whole(part), self._people
         people = people if people and is_whole and part.sites <= people.keys() else None
-        origins = None if setting.origins is None else jnp.asarray(setting.origins)
-        request = Request(part.by_particles, is_whole, setting.effort, seed, people, origins)
+        request = Request(part.by_particles, is_whole, setting.effort, seed, people)
         first = setting.first - _LAG
         if is_whole or first <= 0 or not part.by_particles <= draw.keys():
             return request

@@ -37,12 +37,15 @@ class Query:
         dummy_weights: For each discrete site to sum out, a zero that is added to the log density of
             each entry and value. The gradient with respect to it is that value's probability.
         plate_rank: The most batch axes that any site has in one step.
+        origins: Numbers of steps. For each, a Kalman filter that is asked to "draw" gives a path
+            given the data of those steps alone, and so does a particle filter for any query.
     """
 
     kind: QueryKind
     key: Key | None
     dummy_weights: Mapping[str, Array]
     plate_rank: int
+    origins: Array | None = None
     keys_drawn: Iterator[int] = field(default_factory=itertools.count)
 
     @property

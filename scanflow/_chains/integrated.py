@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,6 +21,7 @@ from scanflow._chains.terms import (
     DRAW,
     LOG_DENSITY,
     MEAN,
+    PATHS,
     PROBABILITY,
     VALUE,
     VARIANCE,
@@ -142,6 +144,10 @@ class IntegratedChain(PlannedChain):
             tables = queries.moments(filter, is_smoothed=query.kind == "smooth")
             mean, variance = (self._as_sites(self.members.latents, x) for x in tables)
             return {MEAN: mean, VARIANCE: variance}
+        if query.kind == "draw" and query.origins is not None:
+            paths = jnp.moveaxis(filter.paths(self.key(query), query.origins), -1, 0)
+            each = jax.vmap(partial(self._as_sites, self.members.latents), out_axes=-1)
+            return {PATHS: each(paths)}
         if query.kind in ("mode", "draw"):
             path = filter.sample(self.key(query) if query.kind == "draw" else None)
             return {VALUE: self._as_sites(self.members.latents, path)}

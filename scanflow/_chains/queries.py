@@ -87,6 +87,10 @@ class Filter(ABC):
     def sample(self, key: Key | None) -> Array:
         """A draw of all the sites' values, `(T, N, m)`, given all data. Without a key, the mode."""
 
+    def paths(self, key: Key, origins: Array) -> Array:
+        """For a backtest: a draw given the steps before each origin, as `(T, N, m, origins)`."""
+        raise NotImplementedError
+
 
 def at_every_step(fn: Callable[..., T], *tables: object) -> T:
     """`fn` for each step and member, which are the two leading axes of the tables."""

@@ -26,6 +26,7 @@ from scanflow._types import Array, Mask
 PROBABILITY, LOG_DENSITY, DRAW = "probability", "log density", "draw"
 # These describe a site that is integrated out.
 MEAN, VARIANCE, VALUE = "mean", "variance", "value"
+PATHS = "paths"  # a latent's value for each of `Query.origins`, on a last axis
 
 
 class ScoredSite(NamedTuple):

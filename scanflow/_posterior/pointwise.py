@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from numpyro import handlers
 
-from scanflow._chains.particle.chain import PATHS
 from scanflow._chains.particle.noise import Effort
-from scanflow._chains.terms import DRAW, LOG_DENSITY, PROBABILITY
+from scanflow._chains.terms import DRAW, LOG_DENSITY, PATHS, PROBABILITY
 from scanflow._chains.weights import WEIGHT
 from scanflow._compat.numpyro_internals import Message
 from scanflow._filtering import Filtering, Setting

@@ -20,7 +20,7 @@ from numpyro import handlers
 
 from scanflow._chains.discrete.forward import IMPOSSIBLE
 from scanflow._chains.particle.noise import Particles, Request
-from scanflow._chains.terms import DRAW, PROBABILITY, VALUE, observation_results
+from scanflow._chains.terms import DRAW, PATHS, PROBABILITY, VALUE, observation_results
 from scanflow._compat import numpyro_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import ABOUT_OBSERVATIONS, Goal, Query, QueryKind
@@ -101,6 +101,7 @@ def run_query(
     key: Key | None = None,
     goal: Goal = Goal(),  # noqa: B008
     particles: Request | None = None,
+    origins: Array | None = None,
 ) -> tuple[Results, Flags]:
     """Run the query `kind`, and return the results for each site concerned and the run's flags.
 
@@ -110,7 +111,7 @@ def run_query(
     depth = bool(hidden.choices) + bool(particles and particles.is_whole)
 
     def run(weights: dict[str, Array]) -> tuple[Array, tuple[Results, Flags]]:
-        query = Query(kind, key, weights, hidden.info.plate_rank)
+        query = Query(kind, key, weights, hidden.info.plate_rank, origins)
         with (
             stating(goal._replace(query=query)) as stated,
             handlers.trace() as trace,
@@ -143,7 +144,7 @@ def _results_of(site: Message, query: Query) -> Mapping[str, Array]:
     record, value = record_of(site), site["value"]
     results = {name: x for name, x in record.results.items() if name != UNMASKED}
     if record.spec.method == "marginalize":
-        return {name: x.reshape(value.shape) for name, x in results.items()}
+        return {n: x if n == PATHS else x.reshape(value.shape) for n, x in results.items()}
     if not results and query.kind in ABOUT_OBSERVATIONS and site.get("is_observed"):
         # This site depends on no chain, so conditioning on other observations changes nothing.
         fn, mask = site["fn"], live(site)

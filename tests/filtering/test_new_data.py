@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import handlers, plate, sample
 from scipy import stats
 from scipy.special import softmax
+from support.dense_gaussian import Dense, Normals
 from support.grid_filter import held_at, scalar_filter
 
 import scanflow as sf
@@ -315,3 +316,42 @@ def test_weights_count_and_a_change_in_them_or_in_who_is_live_is_fitted(optimise
 def test_an_empty_series_has_no_terms():
     posterior = held_at(level, {"scale": 0.2}, np.zeros(0), "counts", x=(0,))
     assert posterior.log_likelihood()["y"].shape == (1, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_logs", [False, True])
+def test_a_backtest_of_trends_and_seasons_is_the_gaussian_conditional(in_logs):
+    """The state has coordinates without noise, and each of two members has its own."""
+    y = RANDOM.normal(size=(9, 2)).astype("float32")
+    y[3, 0] = np.nan
+
+    def model(m, scale):
+        def step(carry, y_t):
+            level, slope, seasons = carry
+            slope = m.sample("slope", m.Normal(slope, scale))
+            season = m.sample("season", m.Normal(-seasons[0] - seasons[1], 0.5))
+            if in_logs and isinstance(m, Normals):
+                m.observe("y", dist.LogNormal(level + season, 0.3), jnp.exp(y_t))
+            else:
+                m.observe("y", m.Normal(level + season, 0.3), y_t)
+            return (level + slope, slope, (season, seasons[0])), None
+
+        m.scan(step, (np.zeros(2), np.ones(2), (np.zeros(2), np.zeros(2))), y)
+
+    fast, dense = sf.accelerate(lambda: model(Normals(), 0.2)), Dense(model, 0.2)
+    found = (
+        sf.Posterior(fast, {"none": np.zeros(4000)}).backtest(KEY, start=1, horizon=3).draws["y"]
+    )
+    rows = {x.position: x.rows for x in dense.entries if x.is_observed}
+    for origin in (1, 4, 6):
+        before, after = (
+            np.concatenate([np.ravel(x) for place, x in rows.items() if place[0] in steps])
+            for steps in (range(origin), range(origin, origin + 3))
+        )
+        mean, cov = dense.given(after, np.intersect1d(before, dense.observed))
+        draws = found[:, origin - 1].data.reshape(4000, -1)
+        white = np.linalg.solve(
+            np.linalg.cholesky(cov), ((np.log(draws) if in_logs else draws) - mean).T
+        )
+        assert_allclose(white.mean(1), 0, atol=0.07)
+        assert_allclose(np.cov(white), np.eye(6), atol=0.09)

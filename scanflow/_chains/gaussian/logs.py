@@ -151,6 +151,9 @@ class FilterInLogs(KalmanFilter):
     def simulate(self, w: Array, observation: tuple[Array, ...], key: Key) -> Array:
         return _exp_where(observation[-1], super().simulate(w, observation, key))
 
+    def paths(self, key: Key, origins: Array) -> Array:
+        return _exp_where(self._is_log[:, None], super().paths(key, origins))
+
     def sample(self, key: Key | None) -> Array:
         if key is not None:
             return _exp_where(self._is_log, super().sample(key))

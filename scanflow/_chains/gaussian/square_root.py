@@ -83,15 +83,19 @@ def _observe(normal: Normal, row: Array) -> tuple[Normal, Array]:
     return Normal(mean, root), -(residual**2 / variance + jnp.log(variance)) / 2
 
 
-def _as_square(root: Array) -> Array:
-    """A square root of the same covariance, from a wide one, by LQ factorisation with pivoting."""
+def _as_square(root: Array, count: int) -> tuple[Array, Array]:
+    """Reflect a wide root until its first `count` rows lie in as many columns, by pivoted LQ.
+
+    The results are those columns, and what is left in the others.
+    """
 
     def step(rest: Array, _: None) -> tuple[Array, Array]:
-        widest = jnp.argmax((rest**2).sum(1))
+        widest = jnp.argmax((rest[:count] ** 2).sum(1))
         columns, pivot = _reflected(rest, rest[widest])
         return columns.at[:, pivot].set(0).at[widest].set(0), columns[:, pivot]
 
-    return lax.scan(step, root, length=len(root))[1].T
+    rest, columns = lax.scan(step, root, length=count)
+    return columns.T, rest
 
 
 def _cholesky(root: Array) -> Array:
@@ -222,7 +226,7 @@ class KalmanFilter(Filter):
 
     def advance(self, belief: Normal, step: tuple[Array, Array]) -> Normal:
         mean, root = belief.of(step[0])
-        return Normal(mean, _as_square(root))
+        return Normal(mean, _as_square(root, len(root))[0])
 
     def smooth(self, beliefs: Normal) -> Normal:
         future = backward(self._system, self._last).future
@@ -241,6 +245,46 @@ class KalmanFilter(Filter):
 
     def sample(self, key: Key | None) -> Array:
         return self.values_at(None if key is None else jax.random.normal(key, self.noise_shape))
+
+    def paths(self, key: Key, origins: Array) -> Array:
+        """Sample backwards from each origin, after one forward pass that serves them all.
+
+        Write the filtered state as mean + root @ u. The pass carries each step's u along as further
+        rows, and so finds the law of that u and of the step's values, given the next step's u.
+        """
+        size, shocks = len(self._system.start), self._system.shocks
+
+        def forwards(state: Normal, row: tuple) -> tuple[Normal, tuple[Array, ...]]:
+            (transition, values), residuals = row
+            mean, root = self.predict(state, row[0])
+            both = Normal(
+                jnp.pad(mean, (size, 0)), jnp.r_[jnp.eye(size, shocks + size, shocks), root]
+            )
+            mean, root = lax.scan(_observe, both, jnp.pad(residuals, [(0, 0), (size, 0)]))[0]
+            after = Normal(mean[size:], root[size:]).of(jnp.r_[transition, values])
+            mean, root = jnp.r_[after.mean, mean[:size]], jnp.r_[after.root, root[:size]]
+            slopes, rest = _as_square(root, size)
+            return Normal(mean[:size], slopes[:size]), (mean[size:], slopes[size:], rest[size:])
+
+        def of_member(first: Normal, rows: tuple, key: Key) -> Array:
+            means, slopes, rests = lax.scan(forwards, first, rows)[1]
+            # The origins share their noise, since each path need only be right by itself.
+            noise_key, last_key = jax.random.split(key)
+            noise = jax.random.normal(noise_key, (len(rests), 1, rests.shape[-1]))
+            fresh = jax.random.normal(last_key, (size, len(origins)))
+
+            def backwards(u: Array, row: tuple) -> tuple[Array, Array]:
+                number, offset, slope = row
+                drawn = offset[:, None] + times(slope, jnp.where(origins > number + 1, u, fresh))
+                return drawn[-size:], drawn[:-size]
+
+            rows = np.arange(len(means)), means + (rests * noise).sum(-1), slopes
+            return lax.scan(backwards, fresh, rows, reverse=True)[1]
+
+        keys = jax.random.split(key, self._system.start.shape[1])
+        return jax.vmap(of_member, (0, 1, 0), 1)(
+            self.init(), (self.steps, self.observations[0]), keys
+        )
 
     def values_at(self, noise: Array | None) -> Array:
         """The sites' values, `(T, N, m)`, on the `posterior_path` of this noise."""

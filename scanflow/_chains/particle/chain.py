@@ -19,16 +19,22 @@ from scanflow._chains.particle.filter import ParticleFilter, Record
 from scanflow._chains.particle.layout import Layout, find_owners, given_owners
 from scanflow._chains.particle.noise import Particles, input_name
 from scanflow._chains.particle.step import Step, parted
-from scanflow._chains.terms import DRAW, LOG_DENSITY, MEAN, PROBABILITY, VARIANCE, with_results
+from scanflow._chains.terms import (
+    DRAW,
+    LOG_DENSITY,
+    MEAN,
+    PATHS,
+    PROBABILITY,
+    VARIANCE,
+    with_results,
+)
 from scanflow._ir.trees import zeros_of
 from scanflow._loop.loop import Loop
 from scanflow._trace.frame import FRAMES, Context
 from scanflow._trace.proxies import key_for
 from scanflow._types import Array, Key, Shaped
 
-# Keys of `Site.results`. `ERROR` is that of a log term, and is NaN if the step's stages are wrong.
-# `PATHS` holds a value for each of `Request.origins`.
-ERROR, PATHS = "error", "paths"
+ERROR = "error"  # in `Site.results`: that of a log term, or NaN if the step's stages are wrong
 _Results = dict[int, dict[str, Array]]  # by the position of the site, with time first
 
 
@@ -84,8 +90,8 @@ class ParticleChain(Chain):
         results = jax.tree.map(
             lambda x: jnp.pad(x, [(first, 0)] + [(0, 0)] * (x.ndim - 1)), results
         )
-        if request.origins is not None:
-            for i, path in enumerate(filter.paths(records, request.origins - first)):
+        if query.origins is not None:
+            for i, path in enumerate(filter.paths(records, query.origins - first)):
                 before = [jnp.repeat(x[..., None], path.shape[-1], -1) for x in skipped[i : i + 1]]
                 results[list(step.latents)[i]][PATHS] = jnp.concatenate([*before, path])
         sites: list = list(stacks.sites)

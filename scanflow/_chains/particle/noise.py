@@ -67,7 +67,6 @@ class Request(NamedTuple):
         seed: The filter's only source of randomness. New draws use the key of the query.
         people: If the members are known to be independent, the member of each entry of each site.
             Only the total of a member's terms then has to be accurate.
-        origins: For each of these numbers of steps, draw a path given the data of those steps.
         first: The step at which the filter starts. Before it, the latents have the values `before`.
     """
 
@@ -76,7 +75,6 @@ class Request(NamedTuple):
     effort: Effort
     seed: Key
     people: Mapping[str, np.ndarray] | None = None
-    origins: Array | None = None
     first: int = 0
     before: Mapping[str, Array] = {}  # noqa: RUF012  (never changed in place)
 
