@@ -1,7 +1,7 @@
 import gc
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import jax
@@ -21,6 +21,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="turn XLA's optimisations off, since most tests run a program only once",
     )
+    parser.addoption(
+        "--most-cases",
+        type=int,
+        help="run only so many of a test's selected cases, evenly spaced, unless it is `every_case`",
+    )
 
 
 def pytest_configure(config):
@@ -30,14 +35,25 @@ def pytest_configure(config):
             os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     seen = Counter()
     for item in items:
         if marker := item.get_closest_marker("slow_after"):
             seen[item.function] += 1
             if seen[item.function] > marker.args[0]:
                 item.add_marker("slow")
+    yield  # pytest selects by marker here
+    if most := config.getoption("most_cases"):
+        cases, dropped = defaultdict(list), []
+        for item in items:
+            if not (item.get_closest_marker("every_case") or item.get_closest_marker("artifacts")):
+                cases[item.function].append(item)
+        for own in cases.values():
+            kept = np.linspace(0, len(own) - 1, most).round()
+            dropped += [item for i, item in enumerate(own) if i not in kept]
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(autouse=True)

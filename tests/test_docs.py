@@ -10,6 +10,8 @@ import pytest
 
 import scanflow
 
+pytestmark = pytest.mark.every_case
+
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 

@@ -4,12 +4,13 @@ Run as a module, it is the fresh process of the second kind of row.
 """
 
 import json
-import resource
+import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -99,6 +100,7 @@ def _at_equal_error(contenders):
     The draws are all but equal, so the spread of a term over them is the filter's error. The peer
     runs `TRIALS` draws with `PARTICLES` particles. Its time is scaled to `DRAWS` draws, and to
     scanflow's error, by the rule that its variance and its speed fall as the particles grow.
+    That rule is trusted for up to eight times the particles, so a large advantage is a lower bound.
     """
     series = SERIES[contenders[0]]
     y, shifts = series.data(), 1e-12 * np.arange(DRAWS, dtype="float32")
@@ -108,7 +110,7 @@ def _at_equal_error(contenders):
     run = partial(_cuthbert(series, y, PARTICLES), jax.random.split(KEY, TRIALS))
     (cold, theirs), (warm, _) = _timed(run), _timed(run)
     assert np.sqrt(np.mean((terms.mean(0) - theirs.mean(0)) ** 2)) < 0.02
-    more = theirs.var(0, ddof=1).mean() / terms.var(0).mean()
+    more = min(theirs.var(0, ddof=1).mean() / terms.var(0).mean(), 8)
     return ours["cpu"], cold["cpu"] - warm["cpu"] + warm["cpu"] * more * DRAWS / TRIALS
 
 
@@ -134,7 +136,9 @@ def _after_a_cold_fit(task, seed):
         "update": partial(posterior.update, KEY, y),
     }
     seconds = _timed(tasks[task])[0]
-    return seconds, fit, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # `getrusage` would count the peak of the parent process too.
+    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return seconds, fit, 1024 * int(peak[1])
 
 
 @cache

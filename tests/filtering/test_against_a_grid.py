@@ -118,6 +118,7 @@ def with_gaps(law):
     return y
 
 
+@pytest.mark.every_case
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", LAWS)
 def test_past_terms(name):
