@@ -24,7 +24,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--most-cases",
         type=int,
-        help="run only so many of a test's selected cases, evenly spaced, unless it is `every_case`",
+        help="run only so many of a test's cases, evenly spaced, unless it is `every_case`",
     )
 
 
