@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 
 from scanflow._accelerate import planner
 from scanflow._accelerate.accelerated import Accelerated
-from scanflow._accelerate.arguments import Arguments
 from scanflow._compat.tracebacks import warn
 from scanflow._fit import options, start
 from scanflow._fit.advice import advice
@@ -31,17 +30,15 @@ from scanflow._trace.model_info import ModelInfo
 from scanflow._types import Key
 from scanflow._workers import Workers
 
-CHAINS, MOST_DRAWS = 4, 20_000
-
 
 @user_facing
 def fit(
     key: Key | int,
     model: Callable,
     *args: object,
-    chains: int = CHAINS,
+    chains: int = 4,
     ess: float = convergence.ESS,
-    max_draws: int = MOST_DRAWS,
+    max_draws: int = 20_000,
     init: Mapping[str, ArrayLike] | Posterior | None = None,
     accelerate: bool = True,
     progress: bool = True,
@@ -71,22 +68,7 @@ def fit(
         accelerate: Whether to apply `sf.accelerate` first.
         progress: Whether to show a progress bar.
     """
-    return fit_to(key, model, (args, kwargs), chains, ess, max_draws, init, accelerate, progress)
-
-
-def fit_to(
-    key: Key | int,
-    model: Callable,
-    arguments: Arguments,
-    chains: int = CHAINS,
-    ess: float = convergence.ESS,
-    max_draws: int = MOST_DRAWS,
-    init: Mapping[str, ArrayLike] | Posterior | None = None,
-    accelerate: bool = True,
-    progress: bool = True,
-) -> Posterior:
-    """`fit`, for arguments whose keywords may clash with its options."""
-    (args, kwargs), random = arguments, options.generator(key)
+    random = options.generator(key)
     options.check(model, chains, ess, max_draws)
     require_no_handlers("sf.fit")
     with (

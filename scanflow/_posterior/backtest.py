@@ -52,7 +52,7 @@ def backtest(
     if not (isinstance(horizon, Integral) and horizon > 0):
         raise ValueError(f"`horizon` must be a positive integer, but got {horizon!r}.")
     posterior._dataflow.require_no_foresight(times, start, horizon)
-    random, size = np.random.default_rng(jax.random.key_data(key).tolist()), contents.size
+    random, size = reweighting.generator(key), contents.size
     data, end = posterior._data(filtering.info.deciders), length
     segments: list[Sites] = []
     scores: list[float] = []

@@ -1,5 +1,6 @@
 """`Posterior`: everything after the fit."""
 
+import inspect
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -282,9 +283,13 @@ class Posterior:
         return backtest(self, _as_key(key), start, horizon, refit)
 
     def _refit(self, arguments: Arguments, key: Key, model: Callable) -> Contents:
-        from scanflow._fit.fit import fit_to  # it makes a `Posterior`, so it imports this module
+        from scanflow._fit.fit import fit  # it makes a `Posterior`, so it imports this module
 
-        contents = fit_to(key, model, arguments, init=self)._contents
+        (args, kwargs), options = arguments, inspect.signature(fit).parameters
+        if clashing := {name: x for name, x in kwargs.items() if name in options}:
+            model = partial(model.model if isinstance(model, Accelerated) else model, **clashing)
+        rest = {name: x for name, x in kwargs.items() if name not in options}
+        contents = fit(key, model, *args, init=self, **rest)._contents
         return contents._replace(diagnostics={**(contents.diagnostics or {}), "refitted": True})
 
     def log_likelihood(self, *, given: Given = "past") -> Sites:

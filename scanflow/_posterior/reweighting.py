@@ -7,10 +7,12 @@ Gelman, Yao and Gabry, Pareto Smoothed Importance Sampling (2024).
 
 import math
 
+import jax
 import numpy as np
 from scipy.special import softmax
 
 from scanflow._compat.numpyro_internals import fit_generalized_pareto
+from scanflow._types import Key
 
 LARGEST_K = 0.7
 FEWEST_EFFECTIVE = 100  # draws, or a quarter of them if that is fewer
@@ -41,6 +43,10 @@ def smoothed(log_weights: np.ndarray, ancestors: np.ndarray) -> np.ndarray | Non
         weights /= weights.sum()
     effective = 1 / (np.bincount(ancestors, weights) ** 2).sum()
     return weights if effective >= min(FEWEST_EFFECTIVE, (ancestors.max() + 1) / 4) else None
+
+
+def generator(key: Key) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 def resampled(weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:

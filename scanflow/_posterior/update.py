@@ -59,10 +59,7 @@ def reweighted(old: "Posterior", key: Key, arguments: Arguments) -> Contents | N
     tries = (_TRIES_WITH_PARTICLES if new.by_particles else _TRIES) if grown else 1
     rows = np.repeat(np.arange(contents.size), tries)
     checked = rows if grown else rows[:: max(len(rows) // _CHECKED, 1)]
-    extend_key, path_key, random = (
-        *jax.random.split(key),
-        np.random.default_rng(jax.random.key_data(key).tolist()),
-    )
+    extend_key, path_key = jax.random.split(key)
     extend = partial(_extended, fit, arguments, grown)
     options = QUICK_EMITTER if grown else QUICK_TO_COMPILE
     extended = over_draws(
@@ -91,7 +88,7 @@ def reweighted(old: "Posterior", key: Key, arguments: Arguments) -> Contents | N
     if (weights := reweighting.smoothed(log_weights, ancestors)) is None:
         return None
 
-    chosen = reweighting.resampled(weights, contents.size, random)
+    chosen = reweighting.resampled(weights, contents.size, reweighting.generator(key))
     draws = _take(
         {name: draws[name] for name in held} | {name: x.data for name, x in results.items()}, chosen
     )

@@ -121,6 +121,15 @@ def test_a_fit_matches_a_grid_filter_and_is_stored_with_its_weights():
         weights = weights @ moves * (1 if np.isnan(y) else stats.norm.pdf(y, grid, 0.5))
     mean = np.average(grid, weights=weights)
     sd = np.average((grid - mean) ** 2, weights=weights) ** 0.5
-    posterior = sf.fit(0, walk, progress=False)
-    for each in posterior, sf.Posterior(walk, posterior.to_arviz(jax.random.key(0))):
+
+    def padded():
+        def step(level, row):
+            sf.continue_if(row[0] == 0)  # so the weights are packed
+            level = sample("x", HEAVY(level, 0.3))
+            return level, sf.observe("y", dist.Normal(level, 0.5), row[1])
+
+        sf.scan(step, 0.0, (np.arange(7), np.r_[0, Y]))
+
+    posterior = sf.fit(0, padded, progress=False)
+    for each in posterior, sf.Posterior(padded, posterior.to_arviz(jax.random.key(0))):
         assert_moments(np.asarray(each.sample(jax.random.key(1))["x"][:, -1]), mean, sd)

@@ -277,14 +277,14 @@ def test_a_forecast_never_reads_what_it_predicts(model, args, safe):
             posterior.backtest(KEY, start=5, horizon=safe + 1)
 
 
-def weighted(y, weights):
+def weighted(y, init):
     mean = sample("mean", dist.Normal())
 
     def step(_, row):
         with handlers.scale(scale=row[1]):
             return None, sample("y", dist.Normal(mean), obs=row[0])
 
-    sf.scan(step, None, (y, weights))
+    sf.scan(step, None, (y, init))  # the weights have the name of an option of `fit`
 
 
 def enrolled(y, is_in):
@@ -303,7 +303,7 @@ def test_weights_count_and_a_change_in_them_or_in_who_is_live_is_fitted(optimise
     y, normal = np.array([0.0, 1.0, 2.0]), stats.norm.ppf((np.arange(2000) + 0.5) / 2000)
     old = sf.Posterior(weighted, {"mean": 1 / 3 + normal / np.sqrt(3)}, y[:2], np.ones(2))
     for weights, is_refitted in [([1, 1, 2.0], False), ([1, 3, 2.0], True)]:
-        new = old.update(KEY, y, np.array(weights))
+        new = old.update(KEY, y, init=np.array(weights))
         assert new.diagnostics.refitted is is_refitted
         assert_allclose(new.summary()["mean"].mean, y @ weights / (1 + sum(weights)), atol=0.07)
     draws = {"mean": np.c_[1 + normal / np.sqrt(2), normal[::-1]]}
