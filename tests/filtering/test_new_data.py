@@ -147,6 +147,7 @@ def test_a_new_subject_has_an_effect_that_follows_its_history():
 
 
 @pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize("kind", ["normal", "counts", "outlier"])
 def test_a_backtest_is_the_forecast_of_a_fit_at_each_origin(kind, optimised):
     found, exact = fitted(kind, 60).backtest(KEY, start=45, horizon=3), truth(kind)
