@@ -27,7 +27,7 @@ class Tuning:
     first_block: int = 192
     block_growth: int = 8
     # A block with more elements than this is run again in the backward pass, rather than stored.
-    largest_stored_block: int = 2**13
+    largest_stored_block: int = 2**15
     # A loop without a recurrence is split into blocks only if it has more operations than this.
     worth_blocks: int = 4_000_000
     # Mapping over time stores each intermediate value for every step. If one would have more

@@ -8,6 +8,7 @@ SUITES = (
     "first_draws",
     "series",
     "ragged",
+    "subjects",
     "exits",
     "hidden_markov",
     "cliffs",

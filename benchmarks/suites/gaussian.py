@@ -139,7 +139,8 @@ def accelerated_gradient(model, point):
 
 CASES = {
     "local-level 1000": (local_level(1000), 1 / 100),
-    "structural 200x13": (structural(200), 1 / 2),
+    "structural 200x13": (structural(200), 1 / 3),
+    "factors 500x24": (factors(500, 24, 2), 1 / 20),
     "factors 500x30": (factors(500), 1 / 25),
     "local-level-panel 100x200": (local_level(100, 200), 1 / 30),
 }

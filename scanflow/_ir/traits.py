@@ -127,6 +127,11 @@ def traits_of(eqn: Equation) -> Trait:
     return traits
 
 
+def is_arithmetic(primitive: str) -> bool:
+    """Whether a primitive only moves, masks, adds or multiplies, at about the cost of a load."""
+    return _STEADY in _TRAITS.get(primitive, Trait.NONE) or primitive == "mul"
+
+
 def index_positions(primitive: str) -> slice:
     """The positions of the operands that are indices or predicates, rather than data."""
     return _INDEX_OPERANDS.get(primitive, slice(0))

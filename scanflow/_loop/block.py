@@ -16,19 +16,25 @@ The `Plan` gives the order of the stages. For a block of n steps, a value of sha
 shape `(n, *S)`, in the order in which the steps run.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import permutations, starmap
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from scanflow._compat import jax_internals
 from scanflow._ir.graph import Node, Var, ancestry
+from scanflow._ir.one_hot import by_one_hot
+from scanflow._ir.traits import is_arithmetic
 from scanflow._ir.trees import is_float, with_rows_alike
 from scanflow._loop.loop import Leaf, Loop, LoopArgs
 from scanflow._loop.plan import Plan
-from scanflow._predication.evaluate import Evaluation, is_lookup
-from scanflow._predication.guards import group_of
+from scanflow._loop.recurrence import recur
+from scanflow._predication.evaluate import Bind, Evaluation, is_lookup
+from scanflow._predication.guards import Group, group_of
+from scanflow._trace.frame import FRAMES
 from scanflow._tuning import tuning
 from scanflow._types import Array
 
@@ -41,6 +47,16 @@ def _in_short_inner_products(nodes: Iterable[Node]) -> set[Var]:
     products = (n for n in nodes if n.name == "dot_general" and not n.outputs[0].shape)
     small = tuning().small_array
     return {v for n in products for v in n.inputs if len(v.shape) == 1 and v.size <= small}
+
+
+def _is_worth_storing(primitive: jax_internals.Primitive, *_: object, **__: object) -> bool:
+    """The policy for the backward pass of a step, which recomputes masks, gates and arithmetic."""
+    return not is_arithmetic(primitive.name)
+
+
+class _ByOneHot(Evaluation):
+    def apply(self, bind: Bind, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
+        return by_one_hot(node, inputs) or bind(node, inputs)
 
 
 class Block:
@@ -93,7 +109,7 @@ class Block:
         return self._map([leaf.new], one_step)
 
     def _evaluate(self, row: Values, tree: T) -> T:
-        return Evaluation.of(self._loop.graph, self._fixed | row, tree)
+        return _ByOneHot.of(self._loop.graph, self._fixed | row, tree, varying=self._loop.varying)
 
     def _map(self, targets: list[Var], one_step: Callable[[Values], Any]) -> Any:
         """Map `one_step` over the rows of the stacked values that `targets` read."""
@@ -160,23 +176,75 @@ class Block:
         self._hoist(leaves)
         known = self._stacked.keys() | self._fixed.keys()
         unguarded, _ = ancestry(news, known, lambda n: n.inputs[1:] if group_of(n) else n.inputs)
+        is_split = self._splits_derivative(ancestry(news, known)[0])
         available = set(olds) | {
             var
             for node in unguarded
             for var in node.outputs
-            if var in loop.varying and (self._can_cross(var) or not is_float(var))
+            if var in loop.varying and (not is_float(var) or self._can_cross(var) and not is_split)
         }
-        emitted = [var for var in ancestry(needed, available | known)[1] if var in available]
-        shared = self._costly(news) if loop.is_guarded else []
+        updates = self._updates_in_carry(leaves, needed)
+        _, read = ancestry(needed, available | known | updates.keys())
+        emitted = [updates.get(var, var) for var in read if var in available or var in updates]
+        shared = self._costly(news) if loop.is_guarded and not is_split else []
         if sum(var.node.cost for var in shared if var.node) >= tuning().heavy_recurrence:
             emitted += self._guards_beside(news, needed, olds)
+        emitted = list(dict.fromkeys(emitted))
         wanted = dict(zip(olds, news, strict=True)), emitted
         init, rows = {old: carry[old] for old in olds}, self._rows(news + emitted)
-        finals, values = self._scan(
-            lambda x, row: self._evaluate(x | row, wanted), init, rows, news
-        )
+
+        def body(carry: Values, row: Values) -> tuple[Values, list]:
+            return self._evaluate(carry | row, wanted)
+
+        if is_split:
+            finals, values = recur(body, init, rows, self._length)
+        else:
+            finals, values = self._scan(body, init, rows, loop.is_guarded)
         self._stacked |= zip(emitted, values, strict=True)
+        for var, old in ((var, updates[var]) for var in read if var in updates):
+            self._stacked[var] = jnp.concatenate([self._stacked[old][1:], finals[old][None]])
         return finals
+
+    def _splits_derivative(self, nodes: list[Node]) -> bool:
+        """Whether a recurrence multiplies a vector by a shared matrix, which `recur` suits.
+
+        Inside another primitive it stays a plain scan, which that one's passes can see into.
+        """
+        loop = self._loop
+
+        def needs_outer_product(matrix: Var, vector: Var) -> bool:
+            is_shared = matrix not in loop.varying and matrix in loop.graph.differentiable
+            return is_shared and matrix.size > tuning().small_array and len(vector.shape) == 1
+
+        pairs = (x for n in nodes if n.name == "dot_general" for x in permutations(n.inputs))
+        return not FRAMES and any(starmap(needs_outer_product, pairs))
+
+    def _updates_in_carry(self, leaves: list[Leaf], needed: list[Var]) -> dict[Var, Var]:
+        """The updates that `needed` can read off the next step's carry, each with its leaf's input.
+
+        A frozen leaf is `where(live, guard(update), old)`. It equals the update wherever that
+        guard's group is live, so it serves if nothing but that group reads the update.
+        """
+        found = {}
+        for leaf in (x for x in leaves if x.new.node and x.new.node.name == "select_n"):
+            guard = leaf.new.node.inputs[-1].node
+            if (group := group_of(guard)) is None or group.elementwise:
+                continue
+
+            def outside(node: Node, group: Group = group) -> list[Var]:
+                return node.inputs[group_of(node) == group :]
+
+            update = guard.inputs[0]
+            is_alike = (update.shape, update.dtype) == (leaf.old.shape, leaf.old.dtype)
+            others, _ = ancestry(needed, self._stacked, outside)
+            if (
+                is_alike
+                and update.node
+                and update not in self._stacked
+                and update.node not in others
+            ):
+                found[update] = leaf.old
+        return found
 
     def _guards_beside(self, news: list[Var], needed: list[Var], olds: list[Var]) -> list[Var]:
         """The guarded values behind `needed` that share costly work with the recurrence.
@@ -199,16 +267,17 @@ class Block:
         def body(carry: Values, row: Values) -> tuple[Values, list]:
             return self._loop.step(self._fixed | carry | row, self._outputs)
 
-        news = [leaf.new for leaf in self._loop.leaves]
-        return self._scan(body, carry, dict(self._stacked), news + self._outputs)
-
-    def _scan(self, body: Callable, init: Values, rows: Any, targets: Iterable[Var]) -> Any:
         loop = self._loop
-        shared = [var for var in ancestry(targets, self._stacked)[1] if var not in loop.varying]
-        is_large = any(var.size > tuning().small_array for var in shared)
-        if loop.is_guarded and not loop.program.effects and is_large:
-            # A gate makes a shared matrix look different at each step, so the backward pass would
-            # store a copy per step. Checkpointing recomputes the gate instead, which is cheap.
-            policy = jax.checkpoint_policies.dots_saveable
-            body = jax.checkpoint(body, prevent_cse=False, policy=policy)
+        read = ancestry([*(leaf.new for leaf in loop.leaves), *self._outputs], self._stacked)[1]
+        is_large = any(var.size > tuning().small_array for var in read if var not in loop.varying)
+        recomputes = loop.is_guarded and is_large and not loop.program.effects
+        return self._scan(body, carry, dict(self._stacked), recomputes)
+
+    def _scan(self, body: Callable, init: Values, rows: Any, recomputes: bool) -> Any:
+        """With `recomputes`, the backward pass repeats the cheap operations of a guarded step.
+
+        It would otherwise store each broadcast of a mask, and a gated matrix once for every step.
+        """
+        if recomputes:
+            body = jax.checkpoint(body, prevent_cse=False, policy=_is_worth_storing)
         return lax.scan(body, init, rows, self._length)

@@ -37,7 +37,7 @@ from scanflow._ir.concrete import constant_value
 from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret, stage
 from scanflow._ir.trees import Template, is_float, where, zeros_of
 from scanflow._predication import guards
-from scanflow._predication.gates import any_lane, gate, reuse
+from scanflow._predication.gates import any_lane, gate, gate_by_lane, reuse
 from scanflow._predication.guards import Group, PathCondition, group_of
 from scanflow._predication.nonfinite import bind_for_live_elements
 from scanflow._tuning import tuning
@@ -85,6 +85,7 @@ class Evaluation:
             of one of them.
         in_loop: Whether the code runs inside a loop. If not, even cheap code gets a `lax.cond`.
         bind: Runs one node on its inputs.
+        varying: The values that differ between the steps of a loop, if the graph is its step.
     """
 
     def __init__(
@@ -95,8 +96,9 @@ class Evaluation:
         *,
         in_loop: bool = True,
         bind: Bind = Node.bind,
+        varying: Container[Var] = (),
     ) -> None:
-        self._bind = bind
+        self._bind, self._varying = bind, varying
         self._graph, self._in_loop = graph, in_loop
         self._env: dict[Var, Any] = graph.constants | dict(known)
         self._concrete = {v: x for v, x in known.items() if isinstance(x, np.ndarray)}
@@ -117,10 +119,10 @@ class Evaluation:
                 self._sources.update(node.outputs)
 
     @classmethod
-    def of(cls, graph: Graph, known: Mapping[Var, Any], tree: T, bind: Bind = Node.bind) -> T:
+    def of(cls, graph: Graph, known: Mapping[Var, Any], tree: T, **options: Any) -> T:
         """Return `tree` with each `Var` replaced by its value, without calling `run_effect`."""
         template, targets = Template.split(tree, Var)
-        return template.fill(cls(graph, known, targets, bind=bind)(targets))
+        return template.fill(cls(graph, known, targets, **options)(targets))
 
     def __call__(self, targets: Sequence[Var]) -> list[Any]:
         # A literal of the jaxpr is a Python or NumPy number.
@@ -252,8 +254,10 @@ class Evaluation:
             mask: The element-wise mask, if the group has one.
         """
 
-        def enter(value: Array) -> Array:
-            return value if live is None else gate(value, live)
+        apart = self._gated_by_lane(nodes, sources) if live is not None and not branch else set()
+
+        def enter(var: Var, value: Array) -> Array:
+            return value if live is None else (gate_by_lane if var in apart else gate)(value, live)
 
         depth = ALWAYS if group is None else group.depth
         once = {
@@ -263,10 +267,10 @@ class Evaluation:
         given = once | dict(zip(others, self._compute(others), strict=True))
         lookups = {node for node in nodes if is_lookup(node)}
         read = {v for n in nodes for v in n.inputs[n in lookups :]}.union(targets)
-        env = {var: enter(value) for var, value in given.items() if var in read}
+        env = {var: enter(var, value) for var, value in given.items() if var in read}
         shared = self._worth_sharing(nodes, targets)
         reusable = {
-            var: enter(self._saved[var].value)
+            var: enter(var, self._saved[var].value)
             for var in shared
             if var in self._saved and self._saved[var].depth <= depth
         }
@@ -280,8 +284,12 @@ class Evaluation:
 
         def rule(node: Node, inputs: list[Array]) -> list[Array]:
             if node in lookups:
-                results = list(map(enter, node.bind([given[node.inputs[0]], *inputs])))
+                rows = self.apply(Node.bind, node, [given[node.inputs[0]], *inputs])
+                results = list(map(enter, node.outputs, rows))
             else:
+                if live is not None and not apart.isdisjoint(node.outputs):
+                    pairs = zip(node.inputs, inputs, strict=True)
+                    inputs = [x if var in apart else gate_by_lane(x, live) for var, x in pairs]
                 results = list(self.apply(bind, node, inputs))
             for i, var in enumerate(node.outputs):
                 if var in reusable:
@@ -304,6 +312,24 @@ class Evaluation:
         for var, value in zip(exported, extras, strict=True):
             self._save(var, value, depth)
         return results
+
+    def _gated_by_lane(self, nodes: Sequence[Node], sources: Sequence[Var]) -> set[Var]:
+        """The values of which each lane has its own, if `gate_by_lane` suits this code.
+
+        What is the same at every step is still computed once, behind a `gate`, and each lane then
+        gets a copy. That does not suit a matrix product, or any other use of a large array.
+        """
+        apart = self._graph.descendants(var for var in sources if var in self._varying)
+        in_lanes = [node for node in nodes if not apart.isdisjoint(node.inputs)]
+        copied = set()
+        for node in (x for x in in_lanes if not is_lookup(x)):
+            largest = max(tuning().small_array, *(var.size for var in node.outputs))
+            shared = [var for var in node.inputs if var not in apart]
+            if node.is_costly or any(var.size > largest for var in shared):
+                return set()
+            copied.update(shared)
+        together = {var for node in nodes if apart.isdisjoint(node.inputs) for var in node.inputs}
+        return apart | (copied.intersection(sources) - together)
 
     def _worth_sharing(self, nodes: Sequence[Node], targets: Sequence[Var]) -> list[Var]:
         """Choose the results of `nodes` that groups should share rather than recompute.

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from scanflow._compat import jax_internals
-from scanflow._ir.trees import extend_to, is_key, where, zero_unless
+from scanflow._ir.trees import extend_to, is_float, is_key, where, zero_unless
 from scanflow._types import Array, Mask
 
 
@@ -26,6 +26,17 @@ def gate(value: Array, live: Mask) -> Array:
     has_derivatives = jax_internals.is_tracer(value) and not jax_internals.is_ref(jax.typeof(value))
     # Under `vmap`, the bits of some kinds of key depend on the other lanes, which a gate changes.
     return _gate_p.bind(value, live) if has_derivatives and not is_key(value) else value
+
+
+def gate_by_lane(value: Array, live: Mask) -> Array:
+    """As `gate`, but under `vmap` each lane gets a copy of a shared value, and keeps its own values.
+
+    That saves the search for a live lane. All the inputs of some code must pass the same kind of
+    gate, since `gate` protects a shared value only if the dead lanes are finite.
+    """
+    if not jax_internals.is_tracer(value) or not is_float(value):
+        return value
+    return where(live, value, as_bookkeeping(lax.stop_gradient(value)))
 
 
 def any_lane(live: Mask) -> Mask:

@@ -59,7 +59,7 @@ class Grid:
 
     def evaluate(self, known: dict[Var, Any], targets: list[Var]) -> list[Array]:
         # A state of probability zero must not put a NaN into the gradient of the others.
-        return Evaluation.of(self.graph, self.fixed | known, targets, bind_holding_nonfinite)  # type: ignore[arg-type]
+        return Evaluation.of(self.graph, self.fixed | known, targets, bind=bind_holding_nonfinite)  # type: ignore[arg-type]
 
     @property
     def roots(self) -> list[Var]:
