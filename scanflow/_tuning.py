@@ -46,11 +46,11 @@ class Tuning:
     # Outside `jit`, a program of fewer operations runs in less time than optimising it takes.
     worth_optimising: int = 50_000_000
 
-    # A ragged panel of at least this many entries, dead or live, may be compacted to one long loop.
-    worth_compacting: int = 4096
-    # The cost of an operation there relative to the padded loop, without and with a recurrence.
-    compaction_cost: int = 2
-    compact_recurrence_cost: int = 3
+    # A ragged panel may be compacted to one long loop if the padded one has this many operations.
+    worth_compacting: int = 2**17
+    # What each node and each gathered number of the long loop costs on top of its arithmetic. That
+    # doubles with a recurrence.
+    compaction_overhead: int = 1
     largest_panel: int = 2**26  # like `largest_constant`, for finding a panel's live entries
 
     # Up to this many discrete states, a transition is applied element-wise and not by a matmul.

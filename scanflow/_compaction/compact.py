@@ -32,6 +32,7 @@ from scanflow._chains.chain import Chain, run_around
 from scanflow._compaction.panel import MapPanel, Panel, PlatePanel
 from scanflow._compaction.table import Table
 from scanflow._compat import jax_internals
+from scanflow._ir.graph import Node
 from scanflow._log import Log, Refusal
 from scanflow._loop.loop import Loop, LoopArgs, Nested
 from scanflow._loop.plan import plan_loop
@@ -71,7 +72,7 @@ def compact(
         with context.log.attempting(_WHAT):
             _require_outermost(context, loop)
             panel = PlatePanel(loop, args)
-            _require_compactable(context, loop, chains, panel.count)
+            _require_compactable(context, loop, chains, 1)
             found, ys = _run(context, panel, chains, shortcuts), loop.outputs.ys.leaves
             series = {ys[i]: x for i, x in found.items() if i < len(ys)}
             finals = {loop.carry[i - len(ys)].old: x for i, x in found.items() if i >= len(ys)}
@@ -109,10 +110,12 @@ def _require_outermost(context: Context, loop: Loop) -> None:
         raise Refusal("two of its sites, or two bounds that may run out, cannot be told apart")
 
 
-def _require_compactable(context: Context, loop: Loop, chains: Sequence[Chain], count: int) -> None:
-    """The checks that need no look at the data, for a panel of `count` members."""
-    if loop.length * count < max(tuning().worth_compacting, 1):
-        raise Refusal(f"the panel has fewer than {tuning().worth_compacting} entries")
+def _require_compactable(
+    context: Context, loop: Loop, chains: Sequence[Chain], copies: int
+) -> None:
+    """The checks that need no look at the data, for a panel that runs `loop` `copies` times."""
+    if _work_of(loop) * copies < max(tuning().worth_compacting, 1):
+        raise Refusal(f"the padded panel has fewer than {tuning().worth_compacting} operations")
     if loop.program.effects or loop.must_follow_exits or loop.graph.custom_backward:
         raise Refusal("the step has a side effect, a while loop or a `custom_vjp`")
     if loop.outputs.returns or any(leaf.writes for leaf in loop.carry):
@@ -142,7 +145,8 @@ def _run(
     The result holds some of the panel's outputs and last leaves, by their positions in those two.
     """
     padded, entries = panel.loop, panel.live_entries()
-    if not entries.any() or entries.mean() * tuning().compaction_cost > 1:
+    overhead = entries.sum() * len(_varying_nodes(padded)) * tuning().compaction_overhead
+    if not entries.any() or overhead > (1 - entries.mean()) * _work_of(padded) * panel.copies:
         raise Refusal(f"{entries.mean():.0%} of the entries are live")
     ys = padded.outputs.ys.leaves
     changed = [None if leaf.new is leaf.old else leaf.new for leaf in padded.carry]
@@ -181,13 +185,16 @@ def _require_faster(panel: Panel, table: Table) -> None:
     recurs |= any(x.closed_form is None for x in plan_loop(loop, "auto", Log()).stages)
     if recurs and limits.prefers_depth:
         raise Refusal("on this device a recurrence is faster with the members side by side")
-    cost = limits.compact_recurrence_cost if recurs else limits.compaction_cost
-    work = _work_of(loop) + loop.length * sum(var.size for var in loop.series)
-    if cost * work > _work_of(panel.loop) * panel.copies:
+    gathered = sum(var.size for var in loop.series)
+    overhead = limits.compaction_overhead * (1 + recurs) * (len(_varying_nodes(loop)) + gathered)
+    if _work_of(loop) + loop.length * overhead > _work_of(panel.loop) * panel.copies:
         raise Refusal("gathering them would cost more than the dead entries do")
+
+
+def _varying_nodes(loop: Loop) -> list[Node]:
+    return [node for node in loop.nodes if not loop.varying.isdisjoint(node.outputs)]
 
 
 def _work_of(loop: Loop) -> int:
     """A rough count of the operations of all steps."""
-    varying = (node for node in loop.nodes if not loop.varying.isdisjoint(node.outputs))
-    return loop.length * sum(node.cost for node in varying)
+    return loop.length * sum(node.cost for node in _varying_nodes(loop))

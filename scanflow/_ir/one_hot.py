@@ -76,7 +76,7 @@ def _window(node: Node) -> tuple[Sequence[int], Shape]:
 
 
 def _hot(shape: Shape, window: Shape, starts: dict[int, Array], drops: bool) -> Mask:
-    """Where the window lies. One that is out of bounds lies nowhere if `drops`, and else is moved."""
+    """Where the window lies. If out of bounds, it is dropped with `drops`, and else clipped."""
     masks = []
     for axis, start in starts.items():
         last = shape[axis] - window[axis]

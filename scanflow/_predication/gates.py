@@ -29,7 +29,7 @@ def gate(value: Array, live: Mask) -> Array:
 
 
 def gate_by_lane(value: Array, live: Mask) -> Array:
-    """As `gate`, but under `vmap` each lane gets a copy of a shared value, and keeps its own values.
+    """As `gate`, but under `vmap` a dead lane keeps its values, and shared ones are copied.
 
     That saves the search for a live lane. All the inputs of some code must pass the same kind of
     gate, since `gate` protects a shared value only if the dead lanes are finite.
