@@ -43,6 +43,8 @@ class Tuning:
     # If a recurrence shares this many operations with guarded outputs, the scan computes those too,
     # so that the work is differentiated once. Below it, XLA's fast path for tiny loops gains more.
     heavy_recurrence: int = 1024
+    # A triangular matrix of up to this many rows that all steps share is inverted, once.
+    largest_inverse: int = 64
     # Outside `jit`, a program of fewer operations runs in less time than optimising it takes.
     worth_optimising: int = 50_000_000
 
@@ -86,7 +88,13 @@ class Tuning:
 
     @property
     def prefers_depth(self) -> bool:
-        return jax.default_backend() != "cpu" if self.favour_depth is None else self.favour_depth
+        return platform() != "cpu" if self.favour_depth is None else self.favour_depth
+
+
+def platform() -> str:
+    """The kind of device that programs run on, such as "cpu"."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
 
 
 _current = ContextVar("tuning", default=Tuning())  # noqa: B039  (it is frozen)

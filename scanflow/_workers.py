@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import jax
+from threadpoolctl import threadpool_limits
 
 T = TypeVar("T")
 
@@ -13,6 +14,8 @@ class Workers:
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(thread_name_prefix="scanflow")
         self._is_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        # BLAS's threads spin while they wait for each other, which is ruinous once cores are busy.
+        self._blas = threadpool_limits(1, "blas")
 
     def map(self, fn: Callable[..., T], arguments: Iterable[tuple]) -> list[T]:
         """Call `fn` on each tuple of arguments, all at once."""
@@ -32,3 +35,4 @@ class Workers:
     def close(self) -> None:
         """Do not wait for running programs, since an exception may be on its way out."""
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._blas.restore_original_limits()

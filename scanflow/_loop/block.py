@@ -26,6 +26,7 @@ from jax import lax
 
 from scanflow._compat import jax_internals
 from scanflow._ir.graph import Node, Var, ancestry
+from scanflow._ir.inverse import by_inverse
 from scanflow._ir.one_hot import by_one_hot
 from scanflow._ir.traits import is_arithmetic
 from scanflow._ir.trees import is_float, with_rows_alike
@@ -54,9 +55,14 @@ def _is_worth_storing(primitive: jax_internals.Primitive, *_: object, **__: obje
     return not is_arithmetic(primitive.name)
 
 
-class _ByOneHot(Evaluation):
+class _ForManySteps(Evaluation):
+    """Replaces the operations that run badly once they are mapped over steps or members."""
+
     def apply(self, bind: Bind, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
-        return by_one_hot(node, inputs) or bind(node, inputs)
+        is_shared = node.name == "triangular_solve" and node.inputs[0] not in self._varying
+        # Under an element-wise mask, `bind` protects the derivatives of the node as it stands.
+        rewrite = by_inverse if is_shared and bind is Node.bind else by_one_hot
+        return rewrite(node, inputs) or bind(node, inputs)
 
 
 class Block:
@@ -108,8 +114,19 @@ class Block:
 
         return self._map([leaf.new], one_step)
 
+    def in_order(self, leaf: Leaf, init: Array) -> tuple[Array, Array]:
+        """Solve one leaf step by step. The results are those of a closed form."""
+
+        def body(old: Array, row: Values) -> tuple[Array, Array]:
+            return self._evaluate(row | {leaf.old: old}, leaf.new), old
+
+        last, olds = lax.scan(body, init, self._rows([leaf.new]), self._length)
+        return olds, last
+
     def _evaluate(self, row: Values, tree: T) -> T:
-        return _ByOneHot.of(self._loop.graph, self._fixed | row, tree, varying=self._loop.varying)
+        return _ForManySteps.of(
+            self._loop.graph, self._fixed | row, tree, varying=self._loop.varying
+        )
 
     def _map(self, targets: list[Var], one_step: Callable[[Values], Any]) -> Any:
         """Map `one_step` over the rows of the stacked values that `targets` read."""
@@ -236,13 +253,9 @@ class Block:
 
             update = guard.inputs[0]
             is_alike = (update.shape, update.dtype) == (leaf.old.shape, leaf.old.dtype)
+            is_computed = update.node is not None and update not in self._stacked
             others, _ = ancestry(needed, self._stacked, outside)
-            if (
-                is_alike
-                and update.node
-                and update not in self._stacked
-                and update.node not in others
-            ):
+            if is_alike and is_computed and update.node not in others:
                 found[update] = leaf.old
         return found
 

@@ -10,7 +10,8 @@ Let x[t] be a leaf of the carry before step t. If a, b, v and write do not depen
 
 A register may be any fixed rearrangement that drops every old element within a few steps. The
 prefix scan uses the fact that affine maps compose associatively: (a1, b1) followed by (a2, b2) is
-(a2 * a1, a2 * b1 + b2).
+(a2 * a1, a2 * b1 + b2). That holds in floating point only for finite numbers and modest products
+of the a's, so a check at run time falls back to the loop for any others.
 
 For T steps and a leaf of shape S, a solver takes x[0] and returns x[0], ..., x[T-1], of shape
 `(T, *S)`, and x[T], of shape S.
@@ -34,8 +35,12 @@ from scanflow._ir.traits import Trait
 from scanflow._ir.trees import extend_to, is_float, is_key, take, where, zeros_of
 from scanflow._log import Refusal
 from scanflow._loop.loop import Leaf, Loop
+from scanflow._predication.evaluate import run_if
 from scanflow._tuning import tuning
 from scanflow._types import Array
+
+# The most by which consecutive steps of a prefix scan may magnify a value, and so its rounding.
+_MOST_GROWTH = 64
 
 
 class AllSteps(Protocol):
@@ -44,6 +49,8 @@ class AllSteps(Protocol):
     def series(self, targets: list[Var]) -> list[Array]: ...
 
     def as_function_of(self, leaf: Leaf, use: Callable[[Callable[[Any], Any]], Any]) -> Any: ...
+
+    def in_order(self, leaf: Leaf, init: Array) -> tuple[Array, Array]: ...
 
 
 ClosedForm = Callable[[AllSteps, Leaf, Any], tuple[Any, Any]]
@@ -206,5 +213,12 @@ def _solve_affine(steps: AllSteps, leaf: Leaf, init: Array) -> tuple[Array, Arra
     def compose(first: Any, second: Any) -> Any:
         return second[0] * first[0], second[0] * first[1] + second[1]
 
-    offsets = offsets.at[0].add(slopes[0] * init)
-    return _delayed(init, lax.associative_scan(compose, (slopes, offsets))[1])
+    def by_prefixes() -> tuple[Array, Array]:
+        first = offsets.at[0].add(slopes[0] * init)
+        return _delayed(init, lax.associative_scan(compose, (slopes, first))[1])
+
+    # The floor keeps the sums small and finite, and can only overstate the growth.
+    logs = lax.cumsum(jnp.maximum(jnp.log(jnp.abs(lax.stop_gradient(slopes))), -4))
+    is_stable = (logs - jnp.minimum(lax.cummin(logs), 0) <= np.log(_MOST_GROWTH)).all()
+    is_finite = jnp.isfinite(_MOST_GROWTH * (jnp.abs(init) + jnp.abs(offsets).sum(0))).all()
+    return run_if(~(is_stable & is_finite), lambda: steps.in_order(leaf, init), by_prefixes)

@@ -111,15 +111,10 @@ def _scan_jvp(step: _Step, primals: tuple, tangents: tuple) -> tuple:
     apply, coefficients = _linearised(step, updates, fixed, rows)
 
     def body(d_carry: Values, row: tuple[Values, Values]) -> tuple[Values, Values]:
-        moved = apply(d_carry, row[0])
-        pairs = updates.items()
-        return {
-            x: moved[x] + row[1][new] if new in pushes else moved[x] for x, new in pairs
-        }, d_carry
+        moved, push = apply(d_carry, row[0]), row[1]
+        return {old: moved[old] + push.get(new, 0) for old, new in updates.items()}, d_carry
 
-    d_start = {
-        old: d_first[old] if old in d_first else jnp.zeros_like(last[old]) for old in updates
-    }
+    d_start = {old: jnp.zeros_like(last[old]) for old in updates} | d_first
     d_last, d_stacks = lax.scan(body, d_start, (coefficients, pushes), step.length)
     others = [var for var in stacks if var in moving and var not in d_stacks]
     d_stacks |= change(others, d_series | d_stacks)

@@ -14,7 +14,7 @@ from scanflow._ir.staged import Staged
 from scanflow._ir.trees import is_float
 from scanflow._posterior.per_draw import Draw, DrawResult
 from scanflow._progress import Progress
-from scanflow._tuning import tuning
+from scanflow._tuning import platform, tuning
 from scanflow._types import Array, Key
 from scanflow._workers import Workers
 
@@ -60,7 +60,7 @@ def over_draws(
     batch = int(np.clip(tuning().batch_bytes // max(size, 1), 1, _MOST_DRAWS))
     program = cache(lambda level: staged(level).compiled(options, batch))
     # Programs that communicate between devices could deadlock if they ran at once.
-    is_local = jax.device_count() == 1 and jax.default_backend() == "cpu"
+    is_local = platform() == "cpu" and jax.device_count("cpu") == 1
     threads = min(os.cpu_count() or 1, _MOST_THREADS) if is_local else 1
 
     def finish(rows: np.ndarray, level: int) -> np.ndarray:

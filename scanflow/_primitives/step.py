@@ -69,7 +69,10 @@ def trace_loop(context: Context, body: Body) -> tuple[Loop, LoopArgs, Placeholde
     """
     init, places, start = enumerated_start(context, body.init)
     carry = Carry(init, [init.layout.types, *context.assumptions.promotions][-1])
-    staged = stage_once(context, lambda frame: _trace_step(frame, carry, body))
+    # Over many steps a product with a vector is one of matrices, which a GPU would round to TF32.
+    chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    with jax.default_matmul_precision(chosen or "highest"):
+        staged = stage_once(context, lambda frame: _trace_step(frame, carry, body))
     fields, bookkeeping, undrawn, draws_and_skips = staged.result
     # Every tracer from outside the step goes into the arguments.
     graph, constants = staged.program.graph.without_tracers()

@@ -1,6 +1,6 @@
 """The log evidence of a `System`, by the recursion that suits its state and the device.
 
-For a vector state on a CPU it comes from `square_root.backward`. The factorisations are not
+For a vector state it comes from the pass in `backward`. The factorisations are not
 differentiated. By Fisher's identity, the gradient of the evidence is the posterior mean of the
 gradient of the joint log density. With w = (shocks, state, 1), the residuals R w and the transition
 F w, and the message M that the later data send to the next state,
@@ -13,32 +13,38 @@ which need only the posterior mean and covariance of w at each step: one more pa
 Source: Cappé, Moulines and Rydén, Inference in Hidden Markov Models (2005).
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from scanflow._chains.gaussian import riccati
+from scanflow._chains.gaussian.backward import Backward, backward, gains, posterior_path
 from scanflow._chains.gaussian.scalar import scalar_filter
-from scanflow._chains.gaussian.square_root import Backward, backward, posterior_path
 from scanflow._chains.gaussian.system import (
+    MOST_ROUNDING,
     System,
     batch_first,
     batch_last,
+    chained,
+    composed,
     given_own_step,
+    in_parallel_or_in_order,
+    square_root,
     states,
     times,
 )
 from scanflow._ir.trees import add_up
 from scanflow._predication.evaluate import run_if
-from scanflow._tuning import tuning
+from scanflow._tuning import tuned, tuning
 from scanflow._types import Array
-
-_MOST_ROUNDING = 1e-4  # of a variance in the gradient, in units of the noise
 
 
 def log_evidence(system: System) -> Array:
     """The log density of the residuals, less that of their unit noise at 0."""
-    if tuning().prefers_depth:
+    if len(system.start) == 1 and tuning().prefers_depth:
         system, log_jacobian = given_own_step(system)
         return riccati.log_evidence(system) + log_jacobian
     if len(system.start) == 1:
@@ -51,9 +57,11 @@ def log_evidence(system: System) -> Array:
 
 def rough_path(system: System) -> Array:
     """Some states that fit the data, with the start: `(d, T + 1, N)`."""
+    if len(system.start) > 1:
+        return posterior_path(system)[1]
     if tuning().prefers_depth:
         return states(riccati.solve(given_own_step(system)[0]).transition, system.start)
-    return scalar_filter(system)[1] if len(system.start) == 1 else posterior_path(system)[1]
+    return scalar_filter(system)[1]
 
 
 def _in_pairs(system: System) -> System:
@@ -88,7 +96,7 @@ def _value(system: System, found: Backward) -> tuple[Array, Array]:
     """The log evidence, and the residuals of the message to the first state."""
     residuals = times(found.first[..., :-1], system.start.T[..., None]) + found.first[..., -1:]
     log_det = jnp.log(jnp.abs(jnp.diagonal(found.factor, 0, -2, -1))).sum()
-    return -((found.unexplained**2).sum() + (residuals**2).sum()) / 2 - log_det, residuals
+    return -(found.unexplained.sum() + (residuals**2).sum()) / 2 - log_det, residuals
 
 
 @jax.custom_jvp
@@ -108,21 +116,15 @@ def _with_gradient(system: System) -> tuple[Array, System]:
     """The log evidence and its gradient. Here, time and members are the leading axes."""
     m, found = system.shocks, backward(system)
     value, first_residuals = _value(system, found)
-    feedback, spread = found.gains()
+    feedback, spread = gains(found.factor)
     transition = batch_first(system.transition)
 
     def closed(rows: Array) -> tuple[Array, Array]:
         """Rows in terms of `(state, 1)`, and of the noise z that the posterior leaves in shocks."""
         return times(rows[..., :m], feedback) + rows[..., m:], times(rows[..., :m], spread)
 
-    def step(moments: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[tuple, tuple]:
-        matrix = row[0][..., :-1]
-        covariance = times(times(matrix, moments[1]), matrix.mT) + row[1]
-        return (times(matrix, moments[0]) + row[0][..., -1:], covariance), moments
-
     moves, noise = closed(transition)
-    start = system.start.T[..., None], jnp.zeros_like(moves[0, ..., :-1])
-    _, (mean, covariance) = lax.scan(step, start, (moves, times(noise, noise.mT)))
+    mean, covariance = _moments(moves, times(noise, noise.mT), system.start.T[..., None], _widened)
     mean = jnp.concatenate([mean, jnp.ones_like(mean[..., :1, :])], -2)
 
     rows = closed(batch_first(system.residuals)), closed(found.future), (feedback, spread)
@@ -139,8 +141,8 @@ def _with_gradient(system: System) -> tuple[Array, System]:
     variances = jnp.diagonal(covariance, 0, -2, -1)[..., None, :]
     largest = add_up((x**2 * variances).max() for x in loadings)
     products = run_if(
-        largest * jnp.finfo(gram.dtype).eps > _MOST_ROUNDING,
-        lambda: _through_roots(loadings, moves[..., :-1], noise),
+        largest * jnp.finfo(gram.dtype).eps > MOST_ROUNDING,
+        lambda: _through_roots(loadings, moves, noise),
         lambda: [times(x, covariance) for x in loadings],
     )
 
@@ -156,19 +158,45 @@ def _with_gradient(system: System) -> tuple[Array, System]:
     return value, System(batch_last(of_transition), batch_last(slopes(0)), of_start)
 
 
-def _through_roots(loadings: list[Array], matrices: Array, noise: Array) -> list[Array]:
+def _moments(moves: Array, noise: Array, start: Array, widen: Callable) -> tuple[Array, Array]:
+    """The state's mean and spread before each step of a Markov chain with affine `moves`.
+
+    A spread is a covariance or a root of one, as `noise` is. `widen(matrix, spread, noise)` gives
+    the next.
+    """
+    first = start, jnp.zeros_like(noise[0])
+
+    def then(join: Callable, earlier: tuple, later: tuple) -> tuple[Array, Array]:
+        return join(later[0], earlier[0]), widen(later[0][..., :-1], earlier[1], later[1])
+
+    def in_parallel() -> tuple[Array, Array]:
+        rows, spreads = lax.associative_scan(partial(then, chained), (moves, noise))
+        after = composed(rows, start), spreads
+        return jax.tree.map(lambda x, rest: jnp.concatenate([x[None], rest[:-1]]), first, after)
+
+    def in_order() -> tuple[Array, Array]:
+        return lax.scan(lambda x, row: (then(composed, x, row), x), first, (moves, noise))[1]
+
+    return in_parallel_or_in_order(in_parallel, in_order)
+
+
+def _widened(matrix: Array, covariance: Array, noise: Array) -> Array:
+    return times(times(matrix, covariance), matrix.mT) + noise
+
+
+def _through_roots(loadings: list[Array], moves: Array, noise: Array) -> list[Array]:
     """Each of `loadings` times the covariance of the state, from a square root of that."""
 
-    def step(root: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        wide = jnp.concatenate([times(row[0], root), row[1]], -1)
-        return jnp.linalg.qr(wide.mT, mode="r").mT, root
+    def widen(matrix: Array, root: Array, noise: Array) -> Array:
+        return square_root(jnp.concatenate([times(matrix, root), noise], -1))
 
-    _, roots = lax.scan(step, jnp.zeros_like(matrices[0]), (matrices, noise))
+    _, roots = _moments(moves, square_root(noise), moves[0, ..., -1:], widen)
     return [times(times(x, roots), roots.mT) for x in loadings]
 
 
 @_with_gradient.defjvp
 def _with_gradient_jvp(primals: tuple, tangents: tuple) -> tuple:
     """Higher derivatives come from the recursion that JAX can differentiate."""
-    _, change = jax.jvp(jax.value_and_grad(riccati.log_evidence), primals, tangents)
+    with tuned(favour_depth=False):
+        _, change = jax.jvp(jax.value_and_grad(riccati.log_evidence), primals, tangents)
     return _with_gradient(*primals), change

@@ -1,8 +1,8 @@
 """The Riccati recursion: the backward pass in information form, which JAX can differentiate.
 
-`square_root.backward` solves the same problem more accurately, but its factorisations run one step
-at a time and have no derivative where they lose rank. This form serves whitening and second
-derivatives, which need derivatives of the gains, and devices on which steps should run in parallel.
+`backward.backward` solves the same problem more accurately, but its factorisations have no
+derivative where they lose rank. This form serves whitening and second derivatives, which need
+derivatives of the gains, and a scalar state on devices where steps should run in parallel.
 
 Call minus the log density of the data from step t on, given the state x before it, the *cost* of x.
 It is quadratic, and is held by its gradient J x + h, as the affine rows [J, h]. A *span* of steps,
@@ -11,8 +11,9 @@ the cost [Js, hs]. If the cost after the span is [J, h], that before it is
 
     [Js, hs] + F' (I + J C)^-1 [J F, J f + h].
 
-Joining two spans is associative, so the costs of all steps take log T rounds of a parallel scan. No
-covariance of the prior is formed, so a wide prior does no harm. Arrays are laid out as in `system`.
+No covariance of the prior is formed, so a wide prior does no harm. Joining spans is associative, so
+the costs of all steps can take log T rounds of a parallel scan. That is done for a scalar state
+only: across a long gap, I + J C is too ill-conditioned for float32. Arrays are as in `system`.
 
 Source: Särkkä and García-Fernández, Temporal parallelization of Bayesian smoothers (2021), whose
 filtering elements are these spans.
@@ -123,17 +124,12 @@ def _cost_before(span: _Span, future: Array) -> tuple[Array, Array]:
 
 
 def _joined(later: _Span, earlier: _Span) -> _Span:
-    """Two consecutive spans as one."""
+    """Two consecutive spans of a scalar state as one."""
     cost, weighing = _cost_before(earlier, later.cost)
-    mean = shifted(earlier.transition, -product(earlier.covariance, later.cost[:, -1:])[:, 0])
-    matrix = later.transition[:, :-1]
-    transition = shifted(
-        product(matrix, _solve(transposed(weighing), mean)), later.transition[:, -1]
-    )
-    covariance = product(
-        product(matrix, _solve(transposed(weighing), earlier.covariance)), transposed(matrix)
-    )
-    return _Span(transition, covariance + later.covariance, cost)
+    mean = shifted(earlier.transition, -(earlier.covariance * later.cost[:, -1:])[:, 0])
+    factor = later.transition[:, :-1]
+    transition = shifted(factor * mean / weighing, later.transition[:, -1])
+    return _Span(transition, factor**2 * earlier.covariance / weighing + later.covariance, cost)
 
 
 def _single_steps(system: System, alone: Gains) -> _Span:
@@ -152,7 +148,7 @@ def solve(system: System) -> Gains:
     steps = _single_steps(system, _condition(system, None))
     spans = jax.tree.map(lambda x: x[:, :, 1:], steps)
     end = jnp.zeros_like(steps.cost[:, :, 0])
-    if tuning().prefers_depth and steps.cost.shape[2] > 1:
+    if tuning().prefers_depth and len(end) == 1 < steps.cost.shape[2]:
         future = lax.associative_scan(_joined, spans, reverse=True, axis=2).cost
         future = jnp.concatenate([future, end[:, :, None]], 2)
     else:

@@ -1,29 +1,19 @@
-"""The square-root Kalman filter and backward pass, from which every query is answered.
+"""The square-root Kalman filter and smoother, from which every query is answered.
 
 No covariance or information matrix is formed, since that would square a condition number, and in
 float32 a wide prior beside precise data would then lose all accuracy.
 
-Forwards, a normal distribution is a mean and a root, with covariance `root @ root.T`. To observe a
+A normal distribution is a mean and a root, with covariance `root @ root.T`. To observe a
 residual whose row has the slopes r, let a = root' r. The root is given one more column for the unit
 noise, and is reflected until (a, 1) lies along a single column. That column is now known, and is
 dropped. The reflections pivot on the largest entry, so a direction 10^6 times as wide as another
 spoils neither.
 
-Backwards, the data after a step are summarised by a *message*: d residuals of the next state. Each
-step stacks its own residuals, that message through its transition, and the prior of its shocks, and
-factorises those rows over (shocks, state, 1):
-
-              shocks  state  1
-    Q' rows = [ S1     S2    s ]    m rows: the shocks given the state, S (e, x, 1) ~ N(0, I)
-              [ 0      M     g ]    d rows: the message to the step before
-              [ 0      0     u ]    what no path explains
-
-The two passes together give the two-filter smoother. The first m rows alone give the posterior as a
-Markov chain that runs forwards, from which `posterior_path` draws.
+The smoother joins this filter with the messages of the pass in `backward`.
 
 Sources: Bierman, Factorization Methods for Discrete Sequential Estimation (1977), on Potter's
-update and the square-root information filter; Fraser and Potter, The optimum linear smoother as a
-combination of two optimum linear filters (1969).
+update; Fraser and Potter, The optimum linear smoother as a combination of two optimum linear
+filters (1969).
 """
 
 from functools import partial
@@ -35,15 +25,12 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from scanflow._chains.gaussian.backward import backward, posterior_path
 from scanflow._chains.gaussian.scalar import scalar_filter
 from scanflow._chains.gaussian.system import (
     System,
     applied,
     batch_first,
-    batch_last,
-    product,
-    shifted,
-    states,
     times,
 )
 from scanflow._chains.queries import Filter, at_every_step, forward
@@ -113,61 +100,6 @@ def _cholesky(root: Array) -> Array:
         return rest - jnp.outer(column, direction), column
 
     return lax.scan(step, root, jnp.arange(len(root)))[1].T
-
-
-class Backward(NamedTuple):
-    """The backward pass. All but `first` have the leading axes `(T, N)`."""
-
-    future: Array  # (d, m + d + 1): the message to the next state, through the transition
-    factor: Array  # (m, m + d + 1): the rows [S1, S2, s]
-    messages: Array  # (d, d + 1): the message to the next state
-    first: Array  # (N, d, d + 1): the message to the first state
-    unexplained: Array  # u
-
-    def gains(self) -> tuple[Array, Array]:
-        """In the posterior, the shocks are `feedback @ (state, 1) + spread @ z`, for standard z."""
-        m = self.factor.shape[-2]
-        eye = jnp.broadcast_to(jnp.eye(m, dtype=self.factor.dtype), (*self.factor.shape[:-1], m))
-        solved = solve_triangular(
-            self.factor[..., :m], jnp.concatenate([eye, -self.factor[..., m:]], -1)
-        )
-        return solved[..., m:], solved[..., :m]
-
-
-def backward(system: System, last: Array | None = None) -> Backward:
-    """`last`, of shape `(N, d, d + 1)`, is a message to the last state from after the loop."""
-    m, (d, members) = system.shocks, system.start.shape
-    prior = jnp.broadcast_to(
-        jnp.eye(m, m + d + 1, dtype=system.start.dtype), (members, m, m + d + 1)
-    )
-
-    is_constant = (jnp.arange(m + d + 1) == m + d).astype(prior.dtype)
-
-    def step(message: Array, rows: tuple[Array, Array]) -> tuple[Array, tuple]:
-        future = times(message[..., :d], rows[0]) + message[..., -1:] * is_constant
-        # The heaviest rows go first, which keeps Householder's method accurate for the light ones.
-        r = jnp.linalg.qr(jnp.concatenate([rows[1], future, prior], -2), mode="r")
-        return r[:, m : m + d, m:], (future, r[:, :m], message, r[:, -1, -1])
-
-    end = jnp.zeros((members, d, d + 1), system.start.dtype) if last is None else last
-    rows = batch_first(system.transition), batch_first(system.residuals)
-    first, (future, factor, messages, unexplained) = lax.scan(step, end, rows, reverse=True)
-    return Backward(future, factor, messages, first, unexplained)
-
-
-def posterior_path(
-    system: System, last: Array | None = None, noise: Array | None = None
-) -> tuple[Array, Array]:
-    """The shocks `(m, T, N)` and states `(d, T + 1, N)` of a draw; without noise, their means.
-
-    `noise` is standard normal, with the shape `(m, 1, T, N)`.
-    """
-    feedback, spread = map(batch_last, backward(system, last).gains())
-    if noise is not None:
-        feedback = shifted(feedback, product(spread, noise)[:, 0])
-    on_shocks, on_state = jnp.split(system.transition, [system.shocks], 1)
-    path = states(product(on_shocks, feedback) + on_state, system.start)
-    return applied(feedback, path[:, :-1]), path
 
 
 class KalmanFilter(Filter):

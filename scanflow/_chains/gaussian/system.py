@@ -17,9 +17,10 @@ with unit noise. A dead site has rows of zeros, which say nothing.
 The matrix axes come first, followed by T steps and N independent members, so that XLA vectorises
 over those two. The recursions on a `System` are:
 
-    square_root   the filter and the backward pass, accurate in float32; they answer all queries
+    square_root   the filter, accurate in float32, which answers all queries
+    backward      the backward pass, as accurate, in order or in parallel over time
     scalar        the filter for a state with one coordinate
-    riccati       the backward pass where it must be differentiated, or run in parallel over time
+    riccati       the backward pass where it must be differentiated
     evidence      the choice among those for the log density, and its gradient
 """
 
@@ -33,10 +34,12 @@ from jax import lax
 
 from scanflow._ir.trees import add_up
 from scanflow._ir.unrolled import is_unrolling
+from scanflow._predication.evaluate import run_if
 from scanflow._tuning import tuning
 from scanflow._types import Array, PyTree
 
 S = TypeVar("S")
+MOST_ROUNDING = 1e-4  # the relative error at which a faster form gives way to a more accurate one
 
 
 class System(NamedTuple):
@@ -90,7 +93,47 @@ def shifted(rows: Array, constants: Array) -> Array:
 
 def times(a: Array, b: Array) -> Array:
     """`a @ b` on the last two axes, in full precision on any device."""
+    if a.shape[-1] == 1 and min(a.ndim, b.ndim) > 1:
+        return a * b
     return jnp.matmul(a, b, precision="highest")
+
+
+def composed(later: Array, earlier: Array) -> Array:
+    """The affine rows `later` at the value of the affine rows `earlier`, on the last two axes."""
+    is_constant = np.eye(earlier.shape[-1], dtype=earlier.dtype)[-1]
+    return times(later[..., :-1], earlier) + later[..., -1:] * is_constant
+
+
+def chained(later: Array, earlier: Array) -> Array:
+    """`composed` for the transitions of two runs of steps, or NaN if their product cancels badly.
+
+    Across a gap of n steps, the lags of a trend have entries near n, whose products of n^2 cancel
+    to 2 n. The diagonal shows that whatever the units of the state's coordinates are.
+    """
+    terms = jnp.abs(later[..., :-1] * earlier[..., :-1].mT).sum(-1).max(-1)
+    is_lost = (terms * jnp.finfo(terms.dtype).eps > MOST_ROUNDING) & (later.shape[-2] > 1)
+    return jnp.where(is_lost[..., None, None], jnp.nan, composed(later, earlier))
+
+
+def square_root(root: Array) -> Array:
+    """A square matrix with the same `root @ root.T`, on the last two axes."""
+    missing = root.shape[-2] - root.shape[-1]
+    if missing >= 0:
+        return jnp.pad(root, [(0, 0)] * (root.ndim - 1) + [(0, missing)])
+    return jnp.linalg.qr(root.mT, mode="r").mT
+
+
+def in_parallel_or_in_order(in_parallel: Callable[[], S], in_order: Callable[[], S]) -> S:
+    """The form of a recursion that suits the device.
+
+    A parallel scan multiplies many steps' transitions, which can overflow or cancel where single
+    steps do not. Its result is then not finite, and the steps run in order after all.
+    """
+    if not tuning().prefers_depth:
+        return in_order()
+    found = in_parallel()
+    is_finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(found)]).all()
+    return run_if(~is_finite, in_order, lambda: found)
 
 
 def repeat(step: Callable, state: S, count: int) -> tuple[S, Any]:
@@ -129,14 +172,17 @@ def over_time(step: Callable, first: Array, rows: PyTree, reverse: bool = False)
 
 def states(transition: Array, start: Array) -> Array:
     """The path of x[t + 1] = transition[t] @ (x[t], 1), with the start: `(d, T + 1, N)`."""
-    if not tuning().prefers_depth:
-        return over_time(lambda x, rows: applied(rows, x), start, transition)
 
     def compose(earlier: Array, later: Array) -> Array:
-        return shifted(product(later[:, :-1], earlier), later[:, -1])
+        return batch_last(chained(batch_first(later), batch_first(earlier)))
 
-    path = applied(lax.associative_scan(compose, transition, axis=2), start[:, None])
-    return jnp.concatenate([start[:, None], path], 1)
+    def in_parallel() -> Array:
+        path = applied(lax.associative_scan(compose, transition, axis=2), start[:, None])
+        return jnp.concatenate([start[:, None], path], 1)
+
+    return in_parallel_or_in_order(
+        in_parallel, lambda: over_time(lambda x, rows: applied(rows, x), start, transition)
+    )
 
 
 def given_own_step(system: System) -> tuple[System, Array]:

@@ -1,0 +1,144 @@
+"""The backward pass in square-root information form, step by step or in parallel over time.
+
+The data after a step are summarised by a *message*: d residuals of the next state. Each step stacks
+its own residuals, that message through its transition, and the prior of its shocks, and factorises
+those rows over (shocks, state, 1):
+
+              shocks  state  1
+    Q' rows = [ S1     S2    s ]    m rows: the shocks given the state, S (e, x, 1) ~ N(0, I)
+              [ 0      M     g ]    d rows: the message to the step before
+              [ 0      0     u ]    what no path explains
+
+The first m rows give the posterior as a Markov chain that runs forwards, from which
+`posterior_path` draws.
+
+Given their own data, some consecutive steps act like one step with d shocks, a *span*. The same
+factorisation joins two spans, so a parallel scan finds all the messages in log T rounds.
+
+Sources: Bierman, Factorization Methods for Discrete Sequential Estimation (1977), on the
+square-root information filter; Yaghoobi, Corenflos, Hassan and Särkkä, Parallel square-root
+statistical linear regression for inference in nonlinear state space models (2022).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from scanflow._chains.gaussian.system import (
+    System,
+    applied,
+    batch_first,
+    batch_last,
+    chained,
+    composed,
+    in_parallel_or_in_order,
+    product,
+    shifted,
+    square_root,
+    states,
+    times,
+)
+from scanflow._types import Array
+
+
+class Backward(NamedTuple):
+    """The backward pass. The first three fields have the leading axes `(T, N)`."""
+
+    future: Array  # (d, m + d + 1): the message to the next state, through the transition
+    factor: Array  # (m, m + d + 1): the rows [S1, S2, s]
+    messages: Array  # (d, d + 1): the message to the next state
+    first: Array  # (N, d, d + 1): the message to the first state
+    unexplained: Array  # (N,): the sum of the squares of u
+
+
+def gains(factor: Array) -> tuple[Array, Array]:
+    """In the posterior, the shocks are `feedback @ (state, 1) + spread @ z`, for standard z."""
+    m = factor.shape[-2]
+    eye = jnp.broadcast_to(jnp.eye(m, dtype=factor.dtype), (*factor.shape[:-1], m))
+    solved = solve_triangular(factor[..., :m], jnp.concatenate([eye, -factor[..., m:]], -1))
+    return solved[..., m:], solved[..., :m]
+
+
+def backward(system: System, last: Array | None = None) -> Backward:
+    """`last`, of shape `(N, d, d + 1)`, is a message to the last state from after the loop."""
+    d, members = system.start.shape
+    end = jnp.zeros((members, d, d + 1), system.start.dtype) if last is None else last
+    rows = batch_first(system.transition), batch_first(system.residuals)
+
+    def in_order() -> Backward:
+        def step(message: Array, row: tuple[Array, Array]) -> tuple[Array, Backward]:
+            found = _factorised(*row, message)
+            return found.first, found
+
+        first, found = lax.scan(step, end, rows, reverse=True)
+        return found._replace(first=first, unexplained=found.unexplained.sum(0))
+
+    def in_parallel() -> Backward:
+        nothing = jnp.zeros((len(rows[0]) - 1, *end.shape), end.dtype)
+        steps = _span(*rows, jnp.concatenate([nothing, end[None]]))
+        spans = lax.associative_scan(_joined, steps, reverse=True)
+        found = _factorised(*rows, jnp.concatenate([spans.message[1:], end[None]]))
+        # A message of low rank shares its constant with u in no fixed way, so both are the span's.
+        return found._replace(first=spans.message[0], unexplained=spans.unexplained[0])
+
+    return in_parallel_or_in_order(in_parallel, in_order)
+
+
+def _factorised(transition: Array, residuals: Array, message: Array) -> Backward:
+    """One step of the pass, with any leading axes."""
+    *batch, d, columns = transition.shape
+    m = columns - d - 1
+    prior = jnp.broadcast_to(jnp.eye(m, columns, dtype=message.dtype), (*batch, m, columns))
+    future = composed(message, transition)
+    # The heaviest rows go first, which keeps Householder's method accurate for the light ones.
+    r = jnp.linalg.qr(jnp.concatenate([residuals, future, prior], -2), mode="r")
+    return Backward(future, r[..., :m, :], message, r[..., m:-1, m:], r[..., -1, -1] ** 2)
+
+
+class _Span(NamedTuple):
+    """Some consecutive steps, given their first state and their own data."""
+
+    noise: Array  # (d, d): a root of the covariance of the state after them
+    transition: Array  # (d, d + 1): its mean
+    message: Array  # (d, d + 1)
+    unexplained: Array
+
+
+def _span(transition: Array, residuals: Array, message: Array) -> _Span:
+    """A step as a span, with a message to its next state among its data."""
+    found = _factorised(transition, residuals, message)
+    feedback, spread = gains(found.factor)
+    on_shocks, on_state = jnp.split(transition, [spread.shape[-1]], -1)
+    noise = square_root(times(on_shocks, spread))
+    return _Span(noise, times(on_shocks, feedback) + on_state, found.first, found.unexplained)
+
+
+def _joined(later: _Span, earlier: _Span) -> _Span:
+    # The row of zeros gives the factorisation as many rows as columns.
+    widths = [(0, 0), (0, 0), (0, 1), (earlier.noise.shape[-1], 0)]
+    rows = jnp.concatenate([earlier.noise, earlier.transition], -1)
+    first = _span(rows, jnp.pad(earlier.message, widths), later.message)
+    noise = jnp.concatenate([times(later.transition[..., :-1], first.noise), later.noise], -1)
+    return _Span(
+        square_root(noise),
+        chained(later.transition, first.transition),
+        first.message,
+        earlier.unexplained + first.unexplained + later.unexplained,
+    )
+
+
+def posterior_path(
+    system: System, last: Array | None = None, noise: Array | None = None
+) -> tuple[Array, Array]:
+    """The shocks `(m, T, N)` and states `(d, T + 1, N)` of a draw; without noise, their means.
+
+    `noise` is standard normal, with the shape `(m, 1, T, N)`.
+    """
+    feedback, spread = map(batch_last, gains(backward(system, last).factor))
+    if noise is not None:
+        feedback = shifted(feedback, product(spread, noise)[:, 0])
+    on_shocks, on_state = jnp.split(system.transition, [system.shocks], 1)
+    path = states(product(on_shocks, feedback) + on_state, system.start)
+    return applied(feedback, path[:, :-1]), path
