@@ -12,6 +12,7 @@ from typing import ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from scanflow._chains.accelerator import Accelerator, Size
 from scanflow._chains.chain import Chain, Inputs
@@ -21,6 +22,7 @@ from scanflow._chains.terms import scored_sites
 from scanflow._goal import Method
 from scanflow._ir.graph import Var
 from scanflow._ir.trees import is_complex, is_float
+from scanflow._ir.unrolled import is_unrolling
 from scanflow._loop.loop import Loop
 from scanflow._predication.evaluate import Evaluation
 from scanflow._sites.record import UNMASKED
@@ -168,8 +170,16 @@ class PlannedChain(Chain):
         self, inputs: Inputs, fn: Callable[..., T], *series: object, axis: int = -2
     ) -> T:
         """`fn(row, *rows of series)` at every step. Time is `axis` of the results."""
+        # A single member's axis is put back after the broadcast over time, and behind a barrier:
+        # XLA sums that broadcast's gradient ten times slower if it has a last axis of size 1.
+        is_alone = self.members.number == 1 and not is_unrolling()
 
         def at_step(row: dict[Var, Array], *rest: object) -> T:
-            return fn(inputs.fixed | row, *rest)
+            found = fn(inputs.fixed | row, *rest)
+            return jax.tree.map(lambda x: x[..., 0], found) if is_alone else found
 
-        return jax.vmap(at_step, out_axes=axis, axis_size=self.loop.length)(inputs.rows, *series)
+        def laid_out(x: Array) -> Array:
+            return jnp.moveaxis(lax.optimization_barrier(x)[..., None] if is_alone else x, 0, axis)
+
+        found = jax.vmap(at_step, axis_size=self.loop.length)(inputs.rows, *series)
+        return jax.tree.map(laid_out, found)

@@ -40,6 +40,7 @@ from scanflow._chains.gaussian.system import (
     states,
     times,
 )
+from scanflow._tuning import tuning
 from scanflow._types import Array
 
 
@@ -57,7 +58,15 @@ def gains(factor: Array) -> tuple[Array, Array]:
     """In the posterior, the shocks are `feedback @ (state, 1) + spread @ z`, for standard z."""
     m = factor.shape[-2]
     eye = jnp.broadcast_to(jnp.eye(m, dtype=factor.dtype), (*factor.shape[:-1], m))
-    solved = solve_triangular(factor[..., :m], jnp.concatenate([eye, -factor[..., m:]], -1))
+    solved = jnp.concatenate([eye, -factor[..., m:]], -1)
+    if m > tuning().most_unrolled:
+        solved = solve_triangular(factor[..., :m], solved)
+    else:
+        found: dict[int, Array] = {}
+        for i in reversed(range(m)):
+            later = sum(factor[..., i, j, None] * row for j, row in found.items())
+            found[i] = (solved[..., i, :] - later) / factor[..., i, i, None]
+        solved = jnp.stack([found[i] for i in range(m)], -2)
     return solved[..., m:], solved[..., :m]
 
 
@@ -67,34 +76,45 @@ def backward(system: System, last: Array | None = None) -> Backward:
     end = jnp.zeros((members, d, d + 1), system.start.dtype) if last is None else last
     rows = batch_first(system.transition), batch_first(system.residuals)
 
-    def in_order() -> Backward:
-        def step(message: Array, row: tuple[Array, Array]) -> tuple[Array, Backward]:
-            found = _factorised(*row, message)
-            return found.first, found
+    def finished(r: Array, messages: Array, first: Array, unexplained: Array) -> Backward:
+        return Backward(composed(messages, rows[0]), _parts(r, d)[0], messages, first, unexplained)
 
-        first, found = lax.scan(step, end, rows, reverse=True)
-        return found._replace(first=first, unexplained=found.unexplained.sum(0))
+    def in_order() -> Backward:
+        def step(message: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            r = _factorised(*row, message)
+            return _parts(r, d)[1], r
+
+        # The loop stacks one array, since XLA is quicker with a body of few operations.
+        first, r = lax.scan(step, end, rows, reverse=True)
+        _, messages, unexplained = _parts(r, d)
+        return finished(r, jnp.concatenate([messages[1:], end[None]]), first, unexplained.sum(0))
 
     def in_parallel() -> Backward:
         nothing = jnp.zeros((len(rows[0]) - 1, *end.shape), end.dtype)
         steps = _span(*rows, jnp.concatenate([nothing, end[None]]))
         spans = lax.associative_scan(_joined, steps, reverse=True)
-        found = _factorised(*rows, jnp.concatenate([spans.message[1:], end[None]]))
+        messages = jnp.concatenate([spans.message[1:], end[None]])
         # A message of low rank shares its constant with u in no fixed way, so both are the span's.
-        return found._replace(first=spans.message[0], unexplained=spans.unexplained[0])
+        return finished(
+            _factorised(*rows, messages), messages, spans.message[0], spans.unexplained[0]
+        )
 
     return in_parallel_or_in_order(in_parallel, in_order)
 
 
-def _factorised(transition: Array, residuals: Array, message: Array) -> Backward:
-    """One step of the pass, with any leading axes."""
+def _factorised(transition: Array, residuals: Array, message: Array) -> Array:
+    """The triangle Q' rows of one step, with any leading axes."""
     *batch, d, columns = transition.shape
     m = columns - d - 1
     prior = jnp.broadcast_to(jnp.eye(m, columns, dtype=message.dtype), (*batch, m, columns))
     future = composed(message, transition)
     # The heaviest rows go first, which keeps Householder's method accurate for the light ones.
-    r = jnp.linalg.qr(jnp.concatenate([residuals, future, prior], -2), mode="r")
-    return Backward(future, r[..., :m, :], message, r[..., m:-1, m:], r[..., -1, -1] ** 2)
+    return jnp.linalg.qr(jnp.concatenate([residuals, future, prior], -2), mode="r")
+
+
+def _parts(r: Array, d: int) -> tuple[Array, Array, Array]:
+    """Its rows for the shocks, its message and the square of u."""
+    return r[..., : -d - 1, :], r[..., -d - 1 : -1, -d - 1 :], r[..., -1, -1] ** 2
 
 
 class _Span(NamedTuple):
@@ -108,11 +128,11 @@ class _Span(NamedTuple):
 
 def _span(transition: Array, residuals: Array, message: Array) -> _Span:
     """A step as a span, with a message to its next state among its data."""
-    found = _factorised(transition, residuals, message)
-    feedback, spread = gains(found.factor)
+    factor, *own = _parts(_factorised(transition, residuals, message), message.shape[-2])
+    feedback, spread = gains(factor)
     on_shocks, on_state = jnp.split(transition, [spread.shape[-1]], -1)
     noise = square_root(times(on_shocks, spread))
-    return _Span(noise, times(on_shocks, feedback) + on_state, found.first, found.unexplained)
+    return _Span(noise, times(on_shocks, feedback) + on_state, *own)
 
 
 def _joined(later: _Span, earlier: _Span) -> _Span:

@@ -36,7 +36,6 @@ from scanflow._chains.gaussian.system import (
     states,
     times,
 )
-from scanflow._ir.trees import add_up
 from scanflow._predication.evaluate import run_if
 from scanflow._tuning import tuned, tuning
 from scanflow._types import Array
@@ -131,7 +130,8 @@ def _with_gradient(system: System) -> tuple[Array, System]:
     # Stacked, these are the rows that `backward` factorised. So their columns for z are orthonormal
     # and orthogonal to those for the state, but for a rounding error that precise data would
     # magnify. One step of iterative refinement takes it out.
-    gram, overlap = (add_up(times(x[1].mT, x[part]) for x in rows) for part in (1, 0))
+    stacked = jnp.concatenate([jnp.concatenate(x[::-1], -1) for x in rows], -2)
+    gram, overlap = jnp.split(times(stacked[..., :m].mT, stacked), [m], -1)
     inverse = 2 * jnp.eye(m, dtype=gram.dtype) - gram
     error, refined = times(inverse, overlap), times(inverse, spread.mT)
 
@@ -139,9 +139,9 @@ def _with_gradient(system: System) -> tuple[Array, System]:
     loadings = [x[..., :-1] for x in on_states]
     # Where the rows read a narrow direction beside a wide one, the covariance has lost the former.
     variances = jnp.diagonal(covariance, 0, -2, -1)[..., None, :]
-    largest = add_up((x**2 * variances).max() for x in loadings)
+    limit = MOST_ROUNDING / jnp.finfo(gram.dtype).eps / len(loadings)
     products = run_if(
-        largest * jnp.finfo(gram.dtype).eps > MOST_ROUNDING,
+        jnp.stack([(x**2 * variances > limit).any() for x in loadings]).any(),
         lambda: _through_roots(loadings, moves, noise),
         lambda: [times(x, covariance) for x in loadings],
     )

@@ -92,9 +92,9 @@ def shifted(rows: Array, constants: Array) -> Array:
 
 
 def times(a: Array, b: Array) -> Array:
-    """`a @ b` on the last two axes, in full precision on any device."""
-    if a.shape[-1] == 1 and min(a.ndim, b.ndim) > 1:
-        return a * b
+    """`a @ b` on the last two axes, in full precision on any device. Short sums are fused."""
+    if 0 < a.shape[-1] <= tuning().most_unrolled and min(a.ndim, b.ndim) > 1:
+        return add_up(a[..., k, None] * b[..., k, None, :] for k in range(a.shape[-1]))
     return jnp.matmul(a, b, precision="highest")
 
 
