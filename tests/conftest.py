@@ -95,7 +95,7 @@ def accelerator():
         yield
 
 
-COMPACTED = {"worth_compacting": 0, "compaction_cost": 0, "compact_recurrence_cost": 0}
+COMPACTED = {"worth_compacting": 0, "compaction_overhead": 0}
 TUNINGS = {
     "as released": {},
     "every fast path": {

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from scanflow._compat import jax_internals
-from scanflow._ir.traits import Trait, index_positions, traits_of
+from scanflow._ir.traits import Trait, index_positions, is_arithmetic, traits_of
 from scanflow._ir.trees import Template, is_float
 from scanflow._types import Array, Shaped, Tensor
 
@@ -100,6 +100,21 @@ class Node:
     def is_costly(self) -> bool:
         """Whether it is worth keeping once computed, unlike work that XLA fuses."""
         return bool(self.without(Trait.FUSES))
+
+    @cached_property
+    def is_matrix_function(self) -> bool:
+        """Whether its bodies multiply or factorise matrices, and otherwise only do arithmetic."""
+        inner = list(nested_equations(self.eqn))[1:]
+        products = [x for x in inner if x.primitive.name == "dot_general"]
+        is_square = all(
+            Var(v.aval).shape == Var(x.outvars[0].aval).shape for x in products for v in x.invars
+        )
+        others = (
+            name
+            for name, traits in self._traits
+            if Trait.FUSES in traits and Trait.CALLS not in traits
+        )
+        return bool(products) and is_square and all(map(is_arithmetic, others))
 
     @cached_property
     def runs_dead(self) -> bool:

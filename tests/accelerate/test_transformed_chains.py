@@ -233,7 +233,7 @@ def test_a_ragged_panel_is_compacted():
             sf.scan(step, starts, (np.arange(5), y))
 
     with (
-        tuned(worth_compacting=0, compaction_cost=0, compact_recurrence_cost=0),
+        tuned(worth_compacting=0, compaction_overhead=0),
         mock.patch.object(compact, "run_around", wraps=compact.run_around) as long_loops,
     ):
         assert_evidence(program, model)

@@ -26,7 +26,7 @@ from jax import lax
 
 from scanflow._chains.discrete.forward import as_number
 from scanflow._chains.discrete.states import StateSpace, read_inputs
-from scanflow._ir.graph import Graph, Var, ancestry
+from scanflow._ir.graph import Graph, Node, Var, ancestry
 from scanflow._ir.traits import Trait
 from scanflow._ir.trees import extend_to, fits, with_rank, without_trailing_ones
 from scanflow._loop.loop import Leaf
@@ -58,8 +58,21 @@ class Grid:
     tables_vary: bool = False
 
     def evaluate(self, known: dict[Var, Any], targets: list[Var]) -> list[Array]:
-        # A state of probability zero must not put a NaN into the gradient of the others.
-        return Evaluation.of(self.graph, self.fixed | known, targets, bind=bind_holding_nonfinite)  # type: ignore[arg-type]
+        return Evaluation.of(self.graph, self.fixed | known, targets, bind=self._bind)  # type: ignore[arg-type]
+
+    def _bind(self, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
+        """A state of probability zero must not put a NaN into the gradient of the others.
+
+        Matrix functions that no state enters, such as `expm`, are spared that work. An infinity
+        there spoils whole rows, so it cannot stand for a probability of zero.
+        """
+        if node.is_matrix_function and self._hidden.isdisjoint(node.inputs):
+            return node.bind(inputs)
+        return bind_holding_nonfinite(node, inputs)
+
+    @cached_property
+    def _hidden(self) -> set[Var]:
+        return self.graph.descendants(self.roots)
 
     @property
     def roots(self) -> list[Var]:
