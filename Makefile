@@ -6,7 +6,7 @@ WORKERS ?= 2
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest --numprocesses $(WORKERS) --dist worksteal --compile-quickly
 
-.PHONY: demo test test-core test-long bench lint
+.PHONY: demo test test-core test-long bench gpu lint
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-examples
@@ -23,6 +23,12 @@ test-long: $(VENV)/installed-test
 
 bench: $(VENV)/installed-bench
 	$(RUN) -m benchmarks
+
+# A JAX that sees the card is the user's to install, so this uses $(PYTHON) if scanflow imports there.
+gpu:
+	if $(PYTHON) -c "import scanflow" 2>/dev/null; then python=$(PYTHON); \
+	else $(MAKE) $(VENV)/installed-plot && python=$(RUN); fi && \
+	$$python -m benchmarks.gpu build/gpu.md
 
 lint: $(VENV)/installed-lint
 	$(RUN) -m ruff check .

@@ -12,8 +12,8 @@ COLUMNS = ("row", "scanflow", "peer", "peer's figure", "advantage", "target", "m
 VERDICTS = {True: "yes", False: "NO", None: ""}
 
 
-def _cells(*cells):
-    return "| " + " | ".join(cells) + " |"
+def cells(*texts):
+    return "| " + " | ".join(texts) + " |"
 
 
 def header():
@@ -26,8 +26,8 @@ def header():
             f"{os.cpu_count()} cores), {jax.numpy.result_type(float)}. {versions}.",
             "The advantage is the peer's cost over scanflow's: 4 means four times as fast.",
             "",
-            _cells(*COLUMNS),
-            _cells("---", "---:", "---", "---:", "---:", "---:", "---"),
+            cells(*COLUMNS),
+            cells("---", "---:", "---", "---:", "---:", "---:", "---"),
         ]
     )
 
@@ -45,11 +45,11 @@ def entries(row, comparison):
 
 
 def line(row, comparison):
-    return _cells(*entries(row, comparison))
+    return cells(*entries(row, comparison))
 
 
 def failure(row, error):
-    return _cells(row.name, f"**failed**: {type(error).__name__}", *[""] * (len(COLUMNS) - 2))
+    return cells(row.name, f"**failed**: {type(error).__name__}", *[""] * (len(COLUMNS) - 2))
 
 
 def footer(comparisons, failures, seconds):

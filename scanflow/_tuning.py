@@ -49,7 +49,7 @@ class Tuning:
     worth_optimising: int = 50_000_000
 
     # A ragged panel may be compacted to one long loop if the padded one has this many operations.
-    worth_compacting: int = 2**17
+    worth_compacting: int = 100_000
     # What each node and each gathered number of the long loop costs on top of its arithmetic. That
     # doubles with a recurrence.
     compaction_overhead: int = 1

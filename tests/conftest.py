@@ -22,6 +22,9 @@ def pytest_addoption(parser):
         help="turn XLA's optimisations off, since most tests run a program only once",
     )
     parser.addoption(
+        "--as-on-a-gpu", action="store_true", help="choose the programs that a GPU would get"
+    )
+    parser.addoption(
         "--most-cases",
         type=int,
         help="run only so many of a test's cases, evenly spaced, unless it is `every_case`",
@@ -71,6 +74,12 @@ def no_float32_copies(request, precisions=[]):  # noqa: B006  (the list outlasts
     if precisions[-2:] == [32, 64]:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def chosen_programs(request):
+    with tuned(favour_depth=request.config.getoption("as_on_a_gpu") or None):
+        yield
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from numpyro import factor, handlers, plate, sample
 from numpyro.contrib import funsor
 from numpyro.infer.util import log_density
+from support.jaxprs import loop_lengths, program
 
 import scanflow as sf
 
@@ -135,7 +136,7 @@ def test_a_carry_that_follows_from_given_values_needs_no_loop(update, init, proc
 
 @pytest.mark.parametrize(("update", "init"), LINEAR)
 def test_a_linear_recurrence_needs_no_loop_on_an_accelerator(update, init, accelerator):
-    assert loops_in(objective(update, init, "auto"), 0.3) == 0
+    assert not loop_lengths(program(objective(update, init, "auto"), 0.3), outside="cond")
     assert_exact(update, init)
 
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from dynamax.hidden_markov_model import hmm_filter
 from numpyro import sample
 
 import scanflow as sf
@@ -38,6 +37,8 @@ def _filter_row(states):
 
     def peer(parameters):
         moves, means = parameters
+        from dynamax.hidden_markov_model import hmm_filter
+
         return hmm_filter(moves[0], moves, dist.Normal(means).log_prob(y[:, None])).filtered_probs
 
     inputs = (np.eye(states) + 1 / states) / 2, np.linspace(-2, 2, states)

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from dynamax.linear_gaussian_ssm import inference as dynamax
 from numpyro import factor, plate, sample
 
 import scanflow as sf
@@ -18,6 +17,8 @@ DYNAMAX = "dynamax"
 
 def kalman(y, matrix, shocks, loadings, noises):
     """`shocks` and `noises` are standard deviations."""
+    from dynamax.linear_gaussian_ssm import inference as dynamax
+
     size = len(matrix)
     parameters = dynamax.make_lgssm_params(
         *map(

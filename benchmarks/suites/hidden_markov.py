@@ -2,7 +2,6 @@
 
 import numpy as np
 import numpyro.distributions as dist
-from dynamax.hidden_markov_model import hmm_filter
 from numpyro import factor, sample
 from numpyro.contrib.funsor import config_enumerate, enum
 
@@ -19,9 +18,9 @@ INITIALIZATION_VERSUS_NUMPYRO = 1 / 4
 MEMORY_FOR_FOUR_TIMES_THE_STATES = 5
 
 
-def hidden_markov(states):
+def hidden_markov(states, length=LENGTH):
     centres = np.linspace(-2.0, 2.0, states, dtype=np.float32)
-    path = np.random.default_rng(1).integers(states, size=LENGTH // 10).repeat(10)
+    path = np.random.default_rng(1).integers(states, size=-(-length // 10)).repeat(10)[:length]
 
     def prior():
         transition = sample("transition", dist.Dirichlet(1.0 + np.eye(states)).to_event(1))
@@ -37,19 +36,21 @@ def hidden_markov(states):
             sample("y", dist.Normal(means[state], sigma), obs=y_t)
             return state, None
 
-        scan(step, 0, y, length=LENGTH)
+        scan(step, 0, y, length=length)
 
     def with_dynamax(y):
+        from dynamax.hidden_markov_model import hmm_filter
+
         transition, means, sigma = prior()
         emissions = dist.Normal(means, sigma).log_prob(y[:, None])
         factor("y", hmm_filter(transition[0], transition, emissions).marginal_loglik)
 
     point = unconstrained_point(transition=(states, states - 1), means=(states,), sigma=())
-    data = centres[path] + noise(LENGTH)
-    return Case.from_loop(f"hmm {LENGTH} k={states}", data, point, looped, with_dynamax)
+    data = centres[path] + noise(length)
+    return Case.from_loop(f"hmm {length} k={states}", data, point, looped, with_dynamax)
 
 
-def _summed_out(model, point):
+def summed_out(model, point):
     return gradient(enum(config_enumerate(model), first_available_dim=-1), point, enum=True)
 
 
@@ -57,7 +58,7 @@ def rows(full):
     cases = {states: hidden_markov(states) for states in VERSUS_NUMPYRO}
     our_gradients = {}
     for states, case in cases.items():
-        ours, numpyro = (_summed_out(model, case.point) for model in case.fitted[:2])
+        ours, numpyro = (summed_out(model, case.point) for model in case.fitted[:2])
         our_gradients[states], dynamax = ours, case.gradients[2]
         peers = {DYNAMAX: Peer(dynamax, VERSUS_DYNAMAX)}
         if full:

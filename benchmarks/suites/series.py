@@ -3,17 +3,16 @@
 from functools import partial
 from itertools import accumulate
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import lax
 from numpyro import sample
 
-from benchmarks.cases import VERSUS_NUMPYRO, Case, noise, sized, unconstrained_point
+from benchmarks.cases import Case, noise, sized, unconstrained_point
 
 VERSUS_HAND = 1.2  # where the carry follows from the given values
-LONG, LONG_ON_GPU_VERSUS_NUMPYRO = 100_000, 1 / 100
+LONG = 100_000
 LAGS = 5
 
 
@@ -242,7 +241,5 @@ def rows(full):
         return
     for case in noncentred_volatility(500), garch(3000), vector_autoregression(1000, 8):
         yield case.nuts_row()
-    on_gpu = jax.default_backend() == "gpu"
     for build in centred_volatility, autoregression, noncentred_volatility, garch:
-        target = LONG_ON_GPU_VERSUS_NUMPYRO if on_gpu else VERSUS_NUMPYRO
-        yield build(LONG).gradient_row(None, target)
+        yield build(LONG).gradient_row(None)

@@ -18,7 +18,7 @@ VERSUS_HAND = 1.25
 
 
 def learners(people=50, trials=200, arms=4):
-    """Each person updates the value of the arm that they chose. A choice of -1 is a missed trial."""
+    """Each person updates the value of the arm that they chose. The choice -1 is a missed trial."""
     rng = np.random.default_rng(0)
     ends = rng.integers(trials // 2, trials + 1, people)
     choices = rng.integers(arms, size=(people, trials))

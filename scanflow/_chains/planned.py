@@ -170,16 +170,19 @@ class PlannedChain(Chain):
         self, inputs: Inputs, fn: Callable[..., T], *series: object, axis: int = -2
     ) -> T:
         """`fn(row, *rows of series)` at every step. Time is `axis` of the results."""
-        # A single member's axis is put back after the broadcast over time, and behind a barrier:
-        # XLA sums that broadcast's gradient ten times slower if it has a last axis of size 1.
-        is_alone = self.members.number == 1 and not is_unrolling()
+        # A last axis of size 1 is put back after the broadcast over time, and behind a barrier.
+        # With that axis, XLA sums the broadcast's gradient ten times slower.
+        squeezed: list[bool] = []
 
         def at_step(row: dict[Var, Array], *rest: object) -> T:
-            found = fn(inputs.fixed | row, *rest)
-            return jax.tree.map(lambda x: x[..., 0], found) if is_alone else found
+            leaves, structure = jax.tree.flatten(fn(inputs.fixed | row, *rest))
+            squeezed.extend(x.ndim > 2 and x.shape[-1] == 1 and not is_unrolling() for x in leaves)
+            pairs = zip(leaves, squeezed, strict=True)
+            return jax.tree.unflatten(structure, [x[..., 0] if flat else x for x, flat in pairs])
 
         def laid_out(x: Array) -> Array:
-            return jnp.moveaxis(lax.optimization_barrier(x)[..., None] if is_alone else x, 0, axis)
+            x = lax.optimization_barrier(x)[..., None] if squeezed.pop(0) else x
+            return jnp.moveaxis(x, 0, axis)
 
         found = jax.vmap(at_step, axis_size=self.loop.length)(inputs.rows, *series)
         return jax.tree.map(laid_out, found)

@@ -286,8 +286,8 @@ def test_work_follows_the_live_entries_and_a_full_panel_stays_as_it_is(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["plate", "map"])
-@pytest.mark.parametrize(("members", "is_packed"), [(63, False), (64, True)])
-def test_nuts_on_both_sides_of_4096_entries(processor, optimised, layout, members, is_packed):
+@pytest.mark.parametrize(("members", "is_packed"), [(40, False), (80, True)])
+def test_nuts_on_both_sides_of_the_least_work(processor, optimised, layout, members, is_packed):
     lengths = np.r_[64, np.arange(members - 1) % 12]
     doses, y = np.random.default_rng(0).normal(size=(2, 64, members)).astype("float32")
     y[np.arange(64)[:, None] >= lengths] = np.nan

@@ -23,10 +23,11 @@ def test_rows_that_nothing_reads_are_written_afterwards():
     def step(carry, x):
         return (carry[0].append(x), carry[1].append(x + carry[1].data.sum())), None
 
-    init = sf.Buffer.empty(9, 0.0), sf.Buffer.empty(11, 0.0)
+    init = sf.Buffer.empty(39, 0.0), sf.Buffer.empty(41, 0.0)
     found = program(lambda xs: sf.scan(step, init, xs), np.ones(4))
     scatters = [(eqn, around) for eqn, around in found if eqn.primitive.name == "scatter"]
-    assert {x.outvars[0].aval.shape: "scan" in y for x, y in scatters} == {(9,): False, (11,): True}
+    is_inside = {x.outvars[0].aval.shape: "scan" in y for x, y in scatters}
+    assert is_inside == {(39,): False, (41,): True}
 
 
 @pytest.mark.parametrize(("stop", "steps"), [(3, 4), (498, 499), (499, 1000)])
@@ -86,8 +87,8 @@ def test_a_long_loop_without_outputs_runs_until_its_exit(length, output, is_open
 
 
 def test_later_blocks_stand_behind_a_branch_and_a_large_one_stores_nothing():
-    found = program(lambda x: sf.scan(recurrence, x, np.ones(20_000)), 0.0)
-    first, small, large = [inside for eqn, inside in found if eqn.primitive.name == "scan"]
+    found = program(lambda x: sf.scan(recurrence, x, np.ones(60_000)), 0.0)
+    first, small, _, large = [inside for eqn, inside in found if eqn.primitive.name == "scan"]
     assert (first, small, large[0]) == ((), ("cond",), "cond")
     assert large[1] in ("checkpoint", "remat2")
 
@@ -101,7 +102,11 @@ def test_a_panel_needs_no_gates_if_some_member_is_live_at_every_step(lengths, is
 
         return sf.scan(step, None, np.arange(5))[1].sum()
 
-    assert ("gate" in {eqn.primitive.name for eqn, _ in program(total, 0.5)}) == is_gated
+    def cuts(is_guarded):
+        with tuned(largest_constant=0 if is_guarded else 100):  # masks are then found at run time
+            return count(program(total, 0.5), "gate", "stop_gradient")
+
+    assert (cuts(False) == cuts(True)) == is_gated
     expected = sum(t * np.exp(0.5 * t) for length in lengths for t in range(length))
     np.testing.assert_allclose(jax.grad(total)(0.5), expected, rtol=1e-5)
 

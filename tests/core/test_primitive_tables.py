@@ -239,7 +239,7 @@ OUT_OF_REACH = set(
 
 
 def test_the_calls_reach_every_entry():
-    in_this_jax = {x.name for x in gc.get_objects() if isinstance(x, jax_internals.Primitive)}
+    in_this_jax = {x.name for x in gc.get_objects() if issubclass(type(x), jax_internals.Primitive)}
     reached = {name for call in CALLS for x in graph_of(call).nodes for name in x.primitives}
     listed = traits._TRAITS.keys() | concrete._IN_NUMPY.keys()
     assert sorted(listed & in_this_jax - reached - OUT_OF_REACH) == []

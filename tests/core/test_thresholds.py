@@ -57,15 +57,20 @@ def driven(a, state, x):
     return jnp.tanh(state + jnp.exp(a * x * jnp.arange(2.0)).sum()), state
 
 
-def sharing_a_matrix(a):
+def sharing_a_matrix(a, batch=()):
     weights = a * jnp.eye(40)
 
     def step(state, x):
-        sf.break_if(state[0] > 9)
+        sf.break_if(state.max() > 9)
         hidden = weights @ state
         return jnp.tanh(hidden + x), jnp.log(hidden)
 
-    return sf.scan(step, jnp.ones(40), np.ones(9, "float32"))[1].sum()
+    return sf.scan(step, jnp.ones((40, *batch)), np.ones(9, "float32"))[1].sum()
+
+
+def solving(a):
+    law = dist.MultivariateNormal(scale_tril=a * jnp.tri(3))
+    return sf.scan(lambda _, y: (None, law.log_prob(y)), None, np.ones((9, 3)))[1].sum()
 
 
 def panel(recurs):
@@ -140,6 +145,13 @@ def operations(fn):
     return sum(node.cost for node in ancestry(graph.outputs)[0])
 
 
+def outer_products(fn):
+    found = program(jax.grad(fn), 0.5)
+    return count(
+        [x for x in found if x[0].outvars[0].aval.shape == (40, 40)], "dot_general", inside="scan"
+    )
+
+
 def stored_for_the_gradient(fn):
     return sum(x.size for x in jax.tree.leaves(jax.eval_shape(lambda a: jax.vjp(fn, a)[1], 0.5)))
 
@@ -156,14 +168,14 @@ CASES = [
         counted("tanh", outside="cond"),
         {},
     ),
-    ("most_harmless_nodes", 0, scanned(adding_until), counted("gate"), {}),
+    ("most_harmless_nodes", 0, scanned(adding_until), counted("gate", "stop_gradient"), {}),
     ("largest_constant", 0, scanned(until_data, 1.0), counted("gt"), {}),
     ("first_block", NEVER, LONG, steps_always_run, {}),
     ("block_growth", NEVER, LONG, longest_block, {}),
     (
         "largest_stored_block",
         NEVER,
-        scanned(until_high, jnp.ones(8), 4000),
+        scanned(until_high, jnp.ones(16), 4000),
         stored_for_the_gradient,
         {},
     ),
@@ -171,8 +183,15 @@ CASES = [
     ("most_elements_at_once", NEVER, scanned(wide_and_free, None, 40_000), largest_array, {}),
     ("longest_register", 1, scanned(register, jnp.ones(3)), steps_in_order, {}),
     ("hoist_factor", 0, scanned(driven), counted("exp", inside="scan"), {}),
-    ("small_array", NEVER, sharing_a_matrix, stored_for_the_gradient, {}),
-    ("heavy_recurrence", NEVER, sharing_a_matrix, counted("dot_general", outside="scan"), {}),
+    ("small_array", NEVER, sharing_a_matrix, outer_products, {}),
+    (
+        "heavy_recurrence",
+        NEVER,
+        partial(sharing_a_matrix, batch=[2]),
+        counted("dot_general", outside="scan"),
+        {},
+    ),
+    ("largest_inverse", 0, solving, counted("triangular_solve"), {}),
     ("worth_compacting", NEVER, panel(False), operations, {}),
     ("compaction_overhead", NEVER, panel(True), operations, {}),
     ("largest_panel", 0, panel(False), operations, {"largest_constant": 0}),
