@@ -57,6 +57,8 @@ class Node:
     position: int
     inputs: list[Var]
     outputs: list[Var]
+    # A quicker way to the same results, which `bind` takes.
+    shortcut: Callable[..., Sequence[Array]] | None = field(default=None, repr=False)
 
     @property
     def name(self) -> str:
@@ -144,7 +146,7 @@ class Node:
         return cost_of(self.eqn)
 
     def bind(self, inputs: Sequence[Tensor]) -> Sequence[Array]:
-        return jax_internals.bind(self.eqn, inputs)
+        return self.shortcut(*inputs) if self.shortcut else jax_internals.bind(self.eqn, inputs)
 
 
 def nested_equations(eqn: jax_internals.Equation) -> Iterator[jax_internals.Equation]:

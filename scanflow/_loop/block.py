@@ -17,7 +17,6 @@ shape `(n, *S)`, in the order in which the steps run.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import permutations, starmap
 from typing import Any, TypeVar
 
 import jax
@@ -26,16 +25,14 @@ from jax import lax
 
 from scanflow._compat import jax_internals
 from scanflow._ir.graph import Node, Var, ancestry
-from scanflow._ir.inverse import by_inverse
 from scanflow._ir.one_hot import by_one_hot
 from scanflow._ir.traits import is_arithmetic
 from scanflow._ir.trees import is_float, with_rows_alike
 from scanflow._loop.loop import Leaf, Loop, LoopArgs
 from scanflow._loop.plan import Plan
-from scanflow._loop.recurrence import recur
+from scanflow._loop.recurrence import recur, suits_recur
 from scanflow._predication.evaluate import Bind, Evaluation, is_lookup
 from scanflow._predication.guards import Group, group_of
-from scanflow._trace.frame import FRAMES
 from scanflow._tuning import tuning
 from scanflow._types import Array
 
@@ -55,14 +52,9 @@ def _is_worth_storing(primitive: jax_internals.Primitive, *_: object, **__: obje
     return not is_arithmetic(primitive.name)
 
 
-class _ForManySteps(Evaluation):
-    """Replaces the operations that run badly once they are mapped over steps or members."""
-
+class _ByOneHot(Evaluation):
     def apply(self, bind: Bind, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
-        is_shared = node.name == "triangular_solve" and node.inputs[0] not in self._varying
-        # Under an element-wise mask, `bind` protects the derivatives of the node as it stands.
-        rewrite = by_inverse if is_shared and bind is Node.bind else by_one_hot
-        return rewrite(node, inputs) or bind(node, inputs)
+        return by_one_hot(node, inputs) or bind(node, inputs)
 
 
 class Block:
@@ -124,9 +116,7 @@ class Block:
         return olds, last
 
     def _evaluate(self, row: Values, tree: T) -> T:
-        return _ForManySteps.of(
-            self._loop.graph, self._fixed | row, tree, varying=self._loop.varying
-        )
+        return _ByOneHot.of(self._loop.graph, self._fixed | row, tree, varying=self._loop.varying)
 
     def _map(self, targets: list[Var], one_step: Callable[[Values], Any]) -> Any:
         """Map `one_step` over the rows of the stacked values that `targets` read."""
@@ -193,7 +183,7 @@ class Block:
         self._hoist(leaves)
         known = self._stacked.keys() | self._fixed.keys()
         unguarded, _ = ancestry(news, known, lambda n: n.inputs[1:] if group_of(n) else n.inputs)
-        is_split = self._splits_derivative(ancestry(news, known)[0])
+        is_split = suits_recur(loop, ancestry(news, known)[0])
         available = set(olds) | {
             var
             for node in unguarded
@@ -221,20 +211,6 @@ class Block:
         for var, old in ((var, updates[var]) for var in read if var in updates):
             self._stacked[var] = jnp.concatenate([self._stacked[old][1:], finals[old][None]])
         return finals
-
-    def _splits_derivative(self, nodes: list[Node]) -> bool:
-        """Whether a recurrence multiplies a vector by a shared matrix, which `recur` suits.
-
-        Inside another primitive it stays a plain scan, which that one's passes can see into.
-        """
-        loop = self._loop
-
-        def needs_outer_product(matrix: Var, vector: Var) -> bool:
-            is_shared = matrix not in loop.varying and matrix in loop.graph.differentiable
-            return is_shared and matrix.size > tuning().small_array and len(vector.shape) == 1
-
-        pairs = (x for n in nodes if n.name == "dot_general" for x in permutations(n.inputs))
-        return not FRAMES and any(starmap(needs_outer_product, pairs))
 
     def _updates_in_carry(self, leaves: list[Leaf], needed: list[Var]) -> dict[Var, Var]:
         """The updates that `needed` can read off the next step's carry, each with its leaf's input.

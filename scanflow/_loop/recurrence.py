@@ -15,6 +15,7 @@ gradient of a shared matrix becomes one matrix product.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import permutations, starmap
 from typing import Any, TypeVar
 
 import jax
@@ -26,6 +27,9 @@ from scanflow._compat import jax_internals
 from scanflow._ir.carried import Updates
 from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret, new_input, stage
 from scanflow._ir.trees import is_float, with_rows_alike
+from scanflow._loop.loop import Loop
+from scanflow._trace.frame import FRAMES
+from scanflow._tuning import tuning
 from scanflow._types import Array
 
 T = TypeVar("T")
@@ -40,6 +44,21 @@ class _Step:
     updates: Updates
     stacked: Sequence[Var]
     length: int
+
+
+def suits_recur(loop: Loop, nodes: Iterable[Node]) -> bool:
+    """Whether a recurrence multiplies a vector by a shared matrix, and is in no other primitive.
+
+    For other steps, evaluating them a second time costs more than it saves. And the passes of an
+    outer primitive need a plain scan, which they can see into.
+    """
+
+    def needs_outer_product(matrix: Var, vector: Var) -> bool:
+        is_shared = matrix not in loop.varying and matrix in loop.graph.differentiable
+        return is_shared and matrix.size > tuning().small_array and len(vector.shape) == 1
+
+    pairs = (x for node in nodes if node.name == "dot_general" for x in permutations(node.inputs))
+    return not FRAMES and any(starmap(needs_outer_product, pairs))
 
 
 def recur(body: Callable, init: T, rows: Any, length: int) -> tuple[T, Any]:

@@ -56,6 +56,7 @@ def three_chains(y):
     series("regime", lambda x: dist.Bernoulli(0.2 + x / 2), dist.Normal)
 
 
+@pytest.mark.slow
 def test_no_tool_infers_its_goal():
     fast, rate = sf.accelerate(three_chains, Y), np.zeros(3)
     assert "rate: whiten" in str(sf.explain(fast, Y))

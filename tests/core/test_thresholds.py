@@ -147,9 +147,8 @@ def operations(fn):
 
 def outer_products(fn):
     found = program(jax.grad(fn), 0.5)
-    return count(
-        [x for x in found if x[0].outvars[0].aval.shape == (40, 40)], "dot_general", inside="scan"
-    )
+    products = [x for x in found if x[0].primitive.name == "dot_general" and "scan" in x[1]]
+    return sum(eqn.outvars[0].aval.shape == (40, 40) for eqn, _ in products)
 
 
 def stored_for_the_gradient(fn):

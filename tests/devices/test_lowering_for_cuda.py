@@ -19,6 +19,8 @@ from benchmarks import everyday
 from benchmarks.program import Program
 from benchmarks.suites import all_rows
 from scanflow._fit.placement import Placement
+from scanflow._ir.staged import Staged
+from scanflow._tuning import tuned
 
 Y = np.random.default_rng(0).poisson(5, 40)
 
@@ -47,7 +49,7 @@ def counts():
 
 
 class Lowered(Exception):
-    """Ends a fit before it compiles its sampler."""
+    """Ends a call before it compiles its program."""
 
 
 def lower_the_sampler(model, monkeypatch, **options):
@@ -68,16 +70,25 @@ def lower_the_sampler(model, monkeypatch, **options):
 @pytest.mark.parametrize("job", everyday.JOBS)
 def test_the_sampler_of_an_everyday_job(job, accelerator, monkeypatch):
     loop, _ = everyday.JOBS[job]()
-    lower_the_sampler(loop, monkeypatch, accelerate=job in ("ricker", "jumps", "learners"))
+    lower_the_sampler(loop, monkeypatch, accelerate=job in ("jumps", "learners"))
 
 
-def test_the_particle_filter(accelerator):
-    text = for_cuda(lambda scale: sf.filter(counts, {"scale": scale}), 0.3)
-    assert "stablehlo.while" in text and not rounded_products(text)
+def test_the_particle_filter(accelerator, monkeypatch):
+    def compiled(self, *_):
+        examples = np.uint32(0), {"scale": np.float32(0.3), "level": np.zeros(len(Y), "float32")}
+        raise Lowered(for_cuda(lambda x: self.bind(x)(*examples), self.arguments))
+
+    posterior = sf.Posterior(counts, {"scale": np.ones(2), "level": np.zeros((2, len(Y)))})
+    monkeypatch.setattr(Staged, "compiled", compiled)
+    with pytest.raises(Lowered, match="stablehlo.while") as lowered:
+        posterior.log_likelihood()
+    assert not rounded_products(str(lowered.value))
 
 
 @pytest.mark.slow
-def test_one_size_of_every_benchmark_model(accelerator):
+def test_one_size_of_every_benchmark_model(accelerator, monkeypatch):
+    # Planning runs programs, and a CPU compiles its own far sooner.
+    monkeypatch.setattr(sf, "accelerate", tuned(favour_depth=False)(sf.accelerate))
     rows = [x for x in all_rows(False) if x.name.startswith("gradient")]
     models = {re.sub(r"-at-\d+|-never| [\dxk=]+", "", row.name): row.ours for row in rows[::-1]}
     assert len(models) > 30

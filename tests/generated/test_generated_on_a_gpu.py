@@ -1,4 +1,4 @@
-"""The programs that a GPU gets, in float32, on random series with NaN, infinities, gaps and levels."""
+"""A GPU's programs in float32, on random series with NaN, infinities, gaps and high levels."""
 
 import decimal
 import os
@@ -79,7 +79,7 @@ def test_the_gradient_on_both_sides_of_the_most_growth(growth):
 
 
 def exact_evidence(moves, shock, noise, y):
-    """The Kalman filter in 100 digits, for a shock to the first coordinate and a view of the last."""
+    """A Kalman filter in 100 digits. The first coordinate is shocked, and the second is seen."""
     exact = np.vectorize(decimal.Decimal, otypes=[object])
     moves, mean, covariance, total = exact(moves), exact(np.zeros(2)), exact(np.zeros((2, 2))), 0
     with decimal.localcontext(prec=100):

@@ -1,4 +1,4 @@
-"""Indexing, solves and shared matrices are evaluated in other forms, with the plain loop's numbers."""
+"""Indexing, solves and shared matrices take other forms, with the plain loop's numbers."""
 
 import itertools
 from functools import partial
@@ -115,6 +115,26 @@ def test_a_shared_triangular_solve(size, float64):
     ends = [expected(matrix + x * change) for x in (1e-6, -1e-6)]
     assert_allclose(slope, (ends[0] - ends[1]) / 2e-6, atol=1e-6)
     assert bool(count(program(solved, matrix), "triangular_solve")) == (size > 64)
+
+
+def test_a_shared_solve_among_elements_that_have_left():
+    y = np.random.default_rng(0).normal(size=(4, 3, 2)).astype("float32")
+    y[2:, 1], y[:, 2] = np.nan, np.nan
+
+    def total(scale):
+        def step(_, y_t):
+            sf.break_if(jnp.isnan(y_t[:, 0]))
+            return None, dist.MultivariateNormal(scale_tril=scale * jnp.tri(2)).log_prob(y_t)
+
+        return sf.scan(step, None, y)[1].sum()
+
+    def expected(scale):
+        law = stats.multivariate_normal(cov=scale**2 * np.tri(2) @ np.tri(2).T)
+        return law.logpdf(y[~np.isnan(y[..., 0])]).sum()
+
+    slope = (expected(0.7001) - expected(0.6999)) / 2e-4
+    assert_allclose(jax.jit(jax.value_and_grad(total))(0.7), [expected(0.7), slope], rtol=1e-4)
+    assert not count(program(jax.grad(total), 0.7), "triangular_solve")
 
 
 def twice(fn):

@@ -21,6 +21,7 @@ from scanflow._chains.gaussian.square_root import KalmanFilter
 from scanflow._chains.gaussian.system import (
     System,
     shifted,
+    times,
 )
 from scanflow._chains.integrated import IntegratedChain
 from scanflow._chains.members import parted
@@ -28,11 +29,13 @@ from scanflow._chains.obstacles import Obstacles
 from scanflow._chains.planned import Row
 from scanflow._chains.terms import ScoredSite
 from scanflow._ir.graph import Var
+from scanflow._ir.inverse import inverse_of
 from scanflow._ir.trees import leaves_of
 from scanflow._log import Refusal
 from scanflow._sites.gaps import Marginal, observed_factor
 from scanflow._sites.normal import NormalForm
 from scanflow._trace.frame import Context
+from scanflow._tuning import tuning
 from scanflow._types import Array, Key, Shape
 
 
@@ -149,7 +152,8 @@ class GaussianChain(ChainInLogs, IntegratedChain):
         def at_step(row: Row, table: Array) -> tuple[Array, Array]:
             forms = self.evaluate(row, origin, [x.form for x in self.dependents])
             parts = parted(self.members.dependents, table.swapaxes(0, 1))
-            rows, constants = zip(*map(_standardised, self.dependents, forms, parts), strict=True)
+            found = map(self._standardised, self.dependents, forms, parts)
+            rows, constants = zip(*found, strict=True)
             return self.of_dependents(rows).swapaxes(0, 1), self.of_dependents(constants)
 
         return self.over_steps(inputs, at_step, jnp.moveaxis(errors, -2, 0))
@@ -166,15 +170,24 @@ class GaussianChain(ChainInLogs, IntegratedChain):
 
         return self.over_steps(inputs, at_step, jax.random.split(key, self.loop.length))
 
-
-def _standardised(dependent: ScoredSite, form: NormalForm, rows: Array) -> tuple[Array, Array]:
-    """One site's part of `_with_unit_noise`. `rows` has the columns first, then the site's axes."""
-    form, site = without_dead(form), dependent.site
-    if form.is_joint:
-        may_be_partial = site.spec.time_rank or leaves_of(site.fn, Marginal)
-        factor = observed_factor(form.scale, ~form.is_scored) if may_be_partial else form.scale
-        rows = jnp.moveaxis(solve_triangular(factor, jnp.moveaxis(rows, 0, -1), lower=True), -1, 0)
-        scale = jnp.where(form.is_valid, jnp.diagonal(factor, 0, -2, -1), jnp.nan)
-    else:
-        rows, scale = rows / form.scale, form.scale
-    return rows, jnp.where(form.is_scored, -jnp.log(scale) - np.log(2 * np.pi) / 2, 0)
+    def _standardised(
+        self, dependent: ScoredSite, form: NormalForm, rows: Array
+    ) -> tuple[Array, Array]:
+        """One site's part of `_with_unit_noise`. `rows` has the columns first, then its axes."""
+        form, site = without_dead(form), dependent.site
+        if form.is_joint:
+            may_be_partial = site.spec.time_rank or leaves_of(site.fn, Marginal)
+            factor = observed_factor(form.scale, ~form.is_scored) if may_be_partial else form.scale
+            is_shared = self.loop.varying.isdisjoint(
+                [dependent.form.scale, dependent.form.is_scored]
+            )
+            columns = jnp.moveaxis(rows, 0, -1)
+            if is_shared and factor.shape[-1] <= tuning().largest_inverse:  # as `_ir.inverse` says
+                columns = times(inverse_of(jnp.tril(factor)), columns)
+            else:
+                columns = solve_triangular(factor, columns, lower=True)
+            rows = jnp.moveaxis(columns, -1, 0)
+            scale = jnp.where(form.is_valid, jnp.diagonal(factor, 0, -2, -1), jnp.nan)
+        else:
+            rows, scale = rows / form.scale, form.scale
+        return rows, jnp.where(form.is_scored, -jnp.log(scale) - np.log(2 * np.pi) / 2, 0)
