@@ -43,7 +43,7 @@ class Tuning:
     # If a recurrence shares this many operations with guarded outputs, the scan computes those too,
     # so that the work is differentiated once. Below it, XLA's fast path for tiny loops gains more.
     heavy_recurrence: int = 1024
-    # A triangular matrix of up to this many rows that all steps share is inverted, once.
+    # A triangular matrix of up to this many rows that all steps share is inverted.
     largest_inverse: int = 64
     # Outside `jit`, a program of fewer operations runs in less time than optimising it takes.
     worth_optimising: int = 50_000_000

@@ -8,7 +8,7 @@ at a table of points, of shape `(d + m, N)` for N members.
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from scanflow._chains.obstacles import Obstacles
 from scanflow._chains.terms import scored_sites
 from scanflow._goal import Method
 from scanflow._ir.graph import Var
-from scanflow._ir.trees import is_complex, is_float
+from scanflow._ir.trees import is_complex, is_float, map_leaves
 from scanflow._ir.unrolled import is_unrolling
 from scanflow._loop.loop import Loop
 from scanflow._predication.evaluate import Evaluation
@@ -36,6 +36,10 @@ Row = Mapping[Var, Tensor]  # the inputs of one step
 def absent_source(chain: str, is_last: bool) -> str:
     """The name by which a `ModelInfo` knows the results that a chain leaves without a value."""
     return f"the {'final carry' if is_last else 'outputs'} of the loop of '{chain}'"
+
+
+class _Squeezed(NamedTuple):
+    array: Array
 
 
 class PlannedChain(Chain):
@@ -172,17 +176,14 @@ class PlannedChain(Chain):
         """`fn(row, *rows of series)` at every step. Time is `axis` of the results."""
         # A last axis of size 1 is put back after the broadcast over time, and behind a barrier.
         # With that axis, XLA sums the broadcast's gradient ten times slower.
-        squeezed: list[bool] = []
+
+        def squeezed(x: Array) -> Array | _Squeezed:
+            is_slow = x.ndim > 2 and x.shape[-1] == 1 and not is_unrolling()
+            return _Squeezed(x[..., 0]) if is_slow else x
 
         def at_step(row: dict[Var, Array], *rest: object) -> T:
-            leaves, structure = jax.tree.flatten(fn(inputs.fixed | row, *rest))
-            squeezed.extend(x.ndim > 2 and x.shape[-1] == 1 and not is_unrolling() for x in leaves)
-            pairs = zip(leaves, squeezed, strict=True)
-            return jax.tree.unflatten(structure, [x[..., 0] if flat else x for x, flat in pairs])
-
-        def laid_out(x: Array) -> Array:
-            x = lax.optimization_barrier(x)[..., None] if squeezed.pop(0) else x
-            return jnp.moveaxis(x, 0, axis)
+            return jax.tree.map(squeezed, fn(inputs.fixed | row, *rest))
 
         found = jax.vmap(at_step, axis_size=self.loop.length)(inputs.rows, *series)
-        return jax.tree.map(laid_out, found)
+        found = map_leaves(lambda x: lax.optimization_barrier(x.array)[..., None], found, _Squeezed)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, axis), found)

@@ -26,7 +26,8 @@ CUSTOM_DERIVATIVE = frozenset({"custom_jvp_call", CUSTOM_BACKWARD})
 _HIGH_LEVEL = "call_hi_primitive"
 # The parameter that holds the bodies of each primitive whose bodies can be swapped for others.
 BODY_PARAMETER = {"scan": "jaxpr", "cond": "branches", "remat2": "jaxpr"}
-
+# The operations from which jaxlib's LAPACK kernels share a batch of matrices among threads.
+LEAST_SHARED_WORK = 200_000
 
 # Before JAX 0.11, XLA has an older code generator that is twice as quick, and as good.
 QUICK_EMITTER: dict[str, object] = (
@@ -194,6 +195,14 @@ def inner_equations(eqn: Equation) -> Iterator[Equation]:
 def called_body(eqn: Equation) -> Jaxpr:
     """Return the jaxpr of a call-like primitive, such as `jit` or `custom_jvp_call`."""
     return eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
+
+
+def solver_of(eqn: Equation) -> tuple[Jaxpr, list[int]]:
+    """The jaxpr that a `custom_linear_solve` runs, and the positions of its operands."""
+    lengths = eqn.params["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    own = range(start, start + lengths.solve)
+    return eqn.params["jaxprs"].solve, [*own, *range(sum(lengths), len(eqn.invars))]
 
 
 class ScanLayout(NamedTuple):

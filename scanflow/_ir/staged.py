@@ -18,6 +18,7 @@ from scanflow._compat import jax_internals
 from scanflow._compat.jax_internals import Atom, Equation, Jaxpr, Literal
 from scanflow._ir.compiled import kept, may_reject
 from scanflow._ir.graph import Var
+from scanflow._ir.lapack import batch_limit, in_batches
 from scanflow._ir.trees import is_key, zeros_of
 from scanflow._types import Array, PyTree, Tensor
 
@@ -45,7 +46,9 @@ class Staged:
             for var, x in zip(jaxpr.constvars, constants, strict=True)
         ]
         self._places: dict[Hashable, int] = {}  # of the lifted numbers among the arguments
-        self._holders: set[int] = set()  # the `id` of each equation whose bodies hold any
+        self._holders: set[int] = set()  # the `id` of each equation whose bodies change
+        placed = (x.sharding for x in self.arguments if isinstance(x, jax.Array))
+        self._is_sharded = any(len(x.device_set) > 1 for x in placed)
         self._lift_from(self._jaxpr, is_outermost=True)
         self._structure = jax_internals.fingerprint(
             self._jaxpr, False, self._place_of, _can_rebuild
@@ -119,7 +122,7 @@ class Staged:
         return function
 
     def _lift_from(self, body: Jaxpr, is_outermost: bool = False) -> bool:
-        """Add the numbers in `body` to the arguments, and return whether it has any."""
+        """Add the numbers in `body` to the arguments, and say whether it must be traced again."""
         jaxpr, constants = jax_internals.open_jaxpr(body)
         atoms = [*(x for eqn in jaxpr.eqns for x in eqn.invars), *jaxpr.outvars]
         values = [jax_internals.value_of(x) for x in atoms if isinstance(x, Literal)]
@@ -130,10 +133,14 @@ class Staged:
                 self.arguments.append(value)
         is_holder = bool(found)
         for eqn in jaxpr.eqns:
+            is_holder |= self._batch_limit(eqn) is not None
             if _can_rebuild(eqn) and sum(map(self._lift_from, _bodies(eqn))):
                 self._holders.add(id(eqn))
                 is_holder = True
         return is_holder
+
+    def _batch_limit(self, eqn: Equation) -> int | None:
+        return None if self._is_sharded else batch_limit(eqn)
 
     def _place_of(self, value: object) -> int | None:
         return self._places.get(_identity(value))
@@ -156,7 +163,7 @@ class Staged:
                     bodies = [partial(self._call, arguments, x) for x in _bodies(eqn)]
                     results = _rebuilt(eqn, bodies, inputs)
             else:
-                results = jax_internals.bind(eqn, inputs)
+                results = in_batches(partial(_bind, eqn), inputs, self._batch_limit(eqn))
             env.update(zip(eqn.outvars, results, strict=True))
 
     def _call(self, arguments: Sequence[Array], body: Jaxpr, *inputs: Array) -> list[Array]:
@@ -165,6 +172,10 @@ class Staged:
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
         self._run(arguments, jaxpr.eqns, env)
         return [self._read(arguments, env, x) for x in jaxpr.outvars]
+
+
+def _bind(eqn: Equation, *inputs: Array) -> Sequence[Array]:
+    return jax_internals.bind(eqn, inputs)
 
 
 def each_row(
@@ -208,12 +219,14 @@ def _can_rebuild(eqn: Equation) -> bool:
     """Whether an equation can be traced again around other numbers. Any other keeps its own."""
     if eqn.primitive.name == "while":  # `vmap` can give it a predicate that `lax` would refuse
         return not eqn.params["cond_jaxpr"].out_avals[0].shape
-    return eqn.primitive.name in {"scan", "cond", *_CALLS}
+    return eqn.primitive.name in {"scan", "cond", "custom_linear_solve", *_CALLS}
 
 
 def _bodies(eqn: Equation) -> Sequence[Jaxpr]:
     if eqn.primitive.name == "while":
         return eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    if eqn.primitive.name == "custom_linear_solve":
+        return [jax_internals.solver_of(eqn)[0]]
     return eqn.params.get("branches") or [jax_internals.called_body(eqn)]
 
 
@@ -239,6 +252,8 @@ def _rebuilt(eqn: Equation, bodies: Sequence[Callable], inputs: list[Array]) -> 
         settings = {key: params[key] for key in ("length", "reverse", "unroll")}
         last, stacked = lax.scan(step, inputs[i : i + carries], inputs[i + carries :], **settings)
         return [*last, *stacked]
+    if name == "custom_linear_solve":
+        inputs = [inputs[i] for i in jax_internals.solver_of(eqn)[1]]
     if name == "remat2" and params["prevent_cse"]:  # or XLA would store what should be recomputed
         inputs = lax.optimization_barrier(inputs)
     return bodies[0](*inputs)

@@ -89,7 +89,7 @@ _GROUPS = {
     ),
     Trait.RUNS_DEAD | Trait.BILINEAR: "dot_general conv_general_dilated",
     Trait.RUNS_DEAD | Trait.STEADY: "fft",
-    Trait.RUNS_DEAD: "custom_linear_solve tridiagonal_solve",
+    Trait.RUNS_DEAD: "custom_linear_solve tridiagonal_solve scanflow_solve",
     Trait.RUNS_DEAD | Trait.MATRIX: (
         "triangular_solve cholesky lu qr geqrf householder_product eigh hessenberg tridiagonal"
     ),

@@ -188,11 +188,12 @@ class Block:
             var
             for node in unguarded
             for var in node.outputs
-            if var in loop.varying and (not is_float(var) or self._can_cross(var) and not is_split)
+            if var in loop.varying
+            and (not is_float(var) or (self._can_cross(var) and not is_split))
         }
-        updates = self._updates_in_carry(leaves, needed)
-        _, read = ancestry(needed, available | known | updates.keys())
-        emitted = [updates.get(var, var) for var in read if var in available or var in updates]
+        in_carry = self._updates_in_carry(leaves, needed)
+        _, read = ancestry(needed, available | known | in_carry.keys())
+        emitted = [in_carry.get(var, var) for var in read if var in available or var in in_carry]
         shared = self._costly(news) if loop.is_guarded and not is_split else []
         if sum(var.node.cost for var in shared if var.node) >= tuning().heavy_recurrence:
             emitted += self._guards_beside(news, needed, olds)
@@ -208,7 +209,7 @@ class Block:
         else:
             finals, values = self._scan(body, init, rows, loop.is_guarded)
         self._stacked |= zip(emitted, values, strict=True)
-        for var, old in ((var, updates[var]) for var in read if var in updates):
+        for var, old in ((var, in_carry[var]) for var in read if var in in_carry):
             self._stacked[var] = jnp.concatenate([self._stacked[old][1:], finals[old][None]])
         return finals
 
@@ -225,7 +226,7 @@ class Block:
                 continue
 
             def outside(node: Node, group: Group = group) -> list[Var]:
-                return node.inputs[group_of(node) == group :]
+                return node.inputs[1:] if group_of(node) == group else node.inputs
 
             update = guard.inputs[0]
             is_alike = (update.shape, update.dtype) == (leaf.old.shape, leaf.old.dtype)

@@ -328,6 +328,7 @@ class Evaluation:
             if node.is_costly or any(var.size > largest for var in shared):
                 return set()
             copied.update(shared)
+        # A shared source that only the lanes read needs no `gate` before it is copied to them.
         together = {var for node in nodes if apart.isdisjoint(node.inputs) for var in node.inputs}
         return apart | (copied.intersection(sources) - together)
 

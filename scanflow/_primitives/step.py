@@ -24,7 +24,6 @@ from scanflow._chains.discrete.starts import enumerated_start
 from scanflow._chains.terms import prepare_sites
 from scanflow._ir.flat import Flat, cast, common_type, describe, flatten
 from scanflow._ir.graph import Var, ancestry
-from scanflow._ir.inverse import invert_shared_triangles
 from scanflow._ir.trees import (
     is_explicitly_sharded,
     is_float,
@@ -34,6 +33,7 @@ from scanflow._ir.trees import (
     where,
 )
 from scanflow._loop.loop import Exits, FromCarry, Leaf, Loop, LoopArgs, Outputs
+from scanflow._loop.shared_solves import shorten_shared_solves
 from scanflow._predication.gates import any_live
 from scanflow._predication.guards import PathCondition
 from scanflow._primitives import hazards
@@ -90,7 +90,7 @@ def trace_loop(context: Context, body: Body) -> tuple[Loop, LoopArgs, Placeholde
     hazards.warn_of_dropped_states(loop, args, *draws_and_skips)
     starts = tuple(loop.carry[i].old for i in places)
     loop, args = loop.bind(args, leaves=tuple(leaves), starts=starts, reverse=context.reverse)
-    invert_shared_triangles(graph, loop.varying)
+    shorten_shared_solves(loop)
     return loop, args, staged.used_placeholder
 
 

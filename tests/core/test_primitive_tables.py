@@ -234,7 +234,7 @@ def test_what_the_tables_say_holds_in_jax(call):
 OUT_OF_REACH = set(
     "scanflow_mark scanflow_input scanflow_probe scanflow_guard gate reuse any_lane any_live "
     "sharding_constraint reshard closed_call iota_2x32_shape raw_bits stage "
-    "random_gamma_grad".split()
+    "random_gamma_grad scanflow_solve".split()
 )
 
 

@@ -13,6 +13,7 @@ from numpyro.contrib import funsor
 from numpyro.infer.util import log_density
 from scipy import stats
 from support.jaxprs import count, loop_lengths, program
+from support.runs import as_a_parallel_chain
 
 import scanflow as sf
 from scanflow._ir.graph import Graph, ancestry
@@ -190,7 +191,7 @@ CASES = [
         counted("dot_general", outside="scan"),
         {},
     ),
-    ("largest_inverse", 0, solving, counted("triangular_solve"), {}),
+    ("largest_inverse", 0, as_a_parallel_chain(solving), counted("triangular_solve"), {}),
     ("worth_compacting", NEVER, panel(False), operations, {}),
     ("compaction_overhead", NEVER, panel(True), operations, {}),
     ("largest_panel", 0, panel(False), operations, {"largest_constant": 0}),

@@ -28,12 +28,16 @@ from fit_models import (
 )
 from numpy.testing import assert_array_equal
 from numpyro import sample
+from scipy import linalg
 from support.compilations import counting
+from support.jaxprs import program
 from support.posteriors import assert_moments
 
 import scanflow as sf
+from scanflow._compat.jax_internals import LEAST_SHARED_WORK
 from scanflow._fit import sampler
 from scanflow._ir import compiled
+from scanflow._ir.staged import Staged
 
 GAPPY = np.where(np.arange(30) == 5, np.nan, WALK)
 
@@ -169,3 +173,20 @@ def test_a_model_with_effects_compiles_each_program_once():
     with counting() as programs:
         posterior.sample(key)  # in several batches
     assert len(programs) == 1
+
+
+def test_a_large_batch_of_matrices_is_factorised_in_small_calls(processor):
+    """Parallel chains that each gave jaxlib a large batch would wait for each other for ever."""
+    gaps = np.random.default_rng(0).random(5000, "float32")
+    generator = np.array([[-1, 1, 0], [1, -3, 2], [0, 1, -1]], "float32")
+
+    def total(speed):
+        return sf.map(lambda gap: jax.scipy.linalg.expm(speed * gap * generator)[0, 1], gaps).sum()
+
+    staged = Staged(jax.value_and_grad(total), np.float32(1))
+    found = program(staged.bind(staged.arguments), np.float32(1))
+    calls = [x for x, _ in found if x.primitive.name in ("lu", "triangular_solve")]
+    assert calls and all(x.invars[0].aval.size * 3 < LEAST_SHARED_WORK / 2 for x in calls)
+    moves = linalg.expm(gaps[:, None, None] * generator.astype(float))
+    expected = moves[:, 0, 1].sum(), gaps @ (generator @ moves)[:, 0, 1]
+    np.testing.assert_allclose(staged.compiled({})(np.float32(1)), expected, rtol=1e-4)

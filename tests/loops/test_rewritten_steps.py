@@ -14,6 +14,7 @@ from numpyro import sample
 from numpyro.contrib import funsor
 from scipy import linalg, stats
 from support.jaxprs import count, program
+from support.runs import as_a_parallel_chain
 
 import scanflow as sf
 from scanflow._tuning import tuning
@@ -25,7 +26,8 @@ INDEXING = {
     "read an entry": lambda q, i, j: q[i, j],
     "read a window": lambda q, i, j: lax.dynamic_slice(q, (i, j), (2, 1)),
     "take": lambda q, i, j: jnp.take_along_axis(q[0], j[None], 0),
-    "fill": lambda q, i, j: q.at[i, j].get(mode="fill", fill_value=7),
+    "fill": lambda q, i, j: q.at[i, j].get(mode="fill", fill_value=7.0),
+    "fill by default": lambda q, i, j: jnp.take(q[0], j),
     "set": lambda q, i, j: q.at[i, j].set(9),
     "set a column": lambda q, i, j: q.at[:, j].set(-q[:, 0]),
     "add": lambda q, i, j: q.at[i].add(q[0]),
@@ -37,7 +39,7 @@ INDEXING = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "int8", "uint32"])
 def test_indexing_a_small_array_in_and_out_of_bounds(dtype):
     table = np.arange(12).reshape(3, 4).astype(dtype)
     table[1, 2] = np.nan if dtype == "float32" else 100
@@ -91,12 +93,13 @@ def test_learners_with_missed_trials_and_padding(extra):
     assert bool(count(program(mapped, *point), "scatter-add")) == extra
 
 
-@pytest.mark.parametrize("size", [1, 5, tuning().largest_inverse, tuning().largest_inverse + 1])
+@pytest.mark.parametrize("size", [1, 5, 64, 65])
 def test_a_shared_triangular_solve(size, float64):
     rng = np.random.default_rng(size)
-    matrix, rows = rng.normal(size=(size, size)) / size + np.eye(size), rng.normal(size=(3, size))
+    matrix, rows = rng.normal(size=(size, size)) / size + np.eye(size), rng.normal(size=(19, size))
     cases = list(itertools.product([False, True], repeat=3))
 
+    @as_a_parallel_chain
     def solved(matrix):
         def step(b):
             return [
@@ -114,13 +117,29 @@ def test_a_shared_triangular_solve(size, float64):
     assert_allclose(value, expected(matrix), atol=1e-12)
     ends = [expected(matrix + x * change) for x in (1e-6, -1e-6)]
     assert_allclose(slope, (ends[0] - ends[1]) / 2e-6, atol=1e-6)
-    assert bool(count(program(solved, matrix), "triangular_solve")) == (size > 64)
+    assert bool(count(program(solved, matrix), "scanflow_solve")) == (size <= 64)
+
+
+@pytest.mark.parametrize(("size", "jitter"), [(8, 1e-2), (16, 1e-4), (16, 1e-5), (40, 1e-5)])
+def test_a_shared_solve_is_as_accurate_as_substitution(size, jitter):
+    times = np.linspace(0, 1, size)
+    kernel = np.exp(-(np.subtract.outer(times, times) ** 2) / 0.18) + jitter * np.eye(size)
+    factor = np.linalg.cholesky(kernel).astype("float32")
+    rows = np.float32(np.random.default_rng(0).normal(size=(5, size)) @ factor.T)
+    solve = partial(jax.scipy.linalg.solve_triangular, jnp.asarray(factor), lower=True)
+    solve_all = as_a_parallel_chain(partial(sf.map, solve))
+    exact = linalg.solve_triangular(factor.astype(float), rows.T, lower=True).T
+    plain = linalg.solve_triangular(factor, rows.T, lower=True).T
+    assert np.abs(solve_all(rows) - exact).max() < 3 * np.abs(plain - exact).max()
+    rows[0, 3:], rows[1, 3] = np.nan, np.inf  # which no earlier entry reads
+    assert_allclose(solve_all(rows)[:, :3], exact[:, :3], atol=0.01)
 
 
 def test_a_shared_solve_among_elements_that_have_left():
     y = np.random.default_rng(0).normal(size=(4, 3, 2)).astype("float32")
     y[2:, 1], y[:, 2] = np.nan, np.nan
 
+    @as_a_parallel_chain
     def total(scale):
         def step(_, y_t):
             sf.break_if(jnp.isnan(y_t[:, 0]))

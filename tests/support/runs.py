@@ -85,6 +85,13 @@ def simulate(model, seed=0):
     return Run(*jax.device_get(jax.jit(run)(jax.random.key(seed))), kinds, shapes)
 
 
+def as_a_parallel_chain(fn):
+    """`fn` of one array, under `pmap` on one device."""
+    return lambda x: jax.tree.map(
+        lambda y: y[0], jax.pmap(lambda own: fn(own))(jax.numpy.asarray(x)[None])
+    )
+
+
 def density(model, **values):
     return jax.jit(lambda values: log_density(handlers.seed(model, 0), (), {}, values)[0])(values)
 

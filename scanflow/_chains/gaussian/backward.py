@@ -40,6 +40,7 @@ from scanflow._chains.gaussian.system import (
     states,
     times,
 )
+from scanflow._ir.lapack import in_batches, most_at_once
 from scanflow._tuning import tuning
 from scanflow._types import Array
 
@@ -58,14 +59,15 @@ def gains(factor: Array) -> tuple[Array, Array]:
     """In the posterior, the shocks are `feedback @ (state, 1) + spread @ z`, for standard z."""
     m = factor.shape[-2]
     eye = jnp.broadcast_to(jnp.eye(m, dtype=factor.dtype), (*factor.shape[:-1], m))
-    solved = jnp.concatenate([eye, -factor[..., m:]], -1)
+    operands = factor[..., :m], jnp.concatenate([eye, -factor[..., m:]], -1)
     if m > tuning().most_unrolled:
-        solved = solve_triangular(factor[..., :m], solved)
+        most = None if tuning().prefers_depth else most_at_once(operands, is_solve=True)
+        solved = in_batches(solve_triangular, operands, most)
     else:
         found: dict[int, Array] = {}
         for i in reversed(range(m)):
             later = sum(factor[..., i, j, None] * row for j, row in found.items())
-            found[i] = (solved[..., i, :] - later) / factor[..., i, i, None]
+            found[i] = (operands[1][..., i, :] - later) / factor[..., i, i, None]
         solved = jnp.stack([found[i] for i in range(m)], -2)
     return solved[..., m:], solved[..., :m]
 

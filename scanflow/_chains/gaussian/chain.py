@@ -21,7 +21,6 @@ from scanflow._chains.gaussian.square_root import KalmanFilter
 from scanflow._chains.gaussian.system import (
     System,
     shifted,
-    times,
 )
 from scanflow._chains.integrated import IntegratedChain
 from scanflow._chains.members import parted
@@ -29,13 +28,12 @@ from scanflow._chains.obstacles import Obstacles
 from scanflow._chains.planned import Row
 from scanflow._chains.terms import ScoredSite
 from scanflow._ir.graph import Var
-from scanflow._ir.inverse import inverse_of
 from scanflow._ir.trees import leaves_of
 from scanflow._log import Refusal
+from scanflow._loop.shared_solves import solve_shared
 from scanflow._sites.gaps import Marginal, observed_factor
 from scanflow._sites.normal import NormalForm
 from scanflow._trace.frame import Context
-from scanflow._tuning import tuning
 from scanflow._types import Array, Key, Shape
 
 
@@ -178,15 +176,9 @@ class GaussianChain(ChainInLogs, IntegratedChain):
         if form.is_joint:
             may_be_partial = site.spec.time_rank or leaves_of(site.fn, Marginal)
             factor = observed_factor(form.scale, ~form.is_scored) if may_be_partial else form.scale
-            is_shared = self.loop.varying.isdisjoint(
-                [dependent.form.scale, dependent.form.is_scored]
-            )
-            columns = jnp.moveaxis(rows, 0, -1)
-            if is_shared and factor.shape[-1] <= tuning().largest_inverse:  # as `_ir.inverse` says
-                columns = times(inverse_of(jnp.tril(factor)), columns)
-            else:
-                columns = solve_triangular(factor, columns, lower=True)
-            rows = jnp.moveaxis(columns, -1, 0)
+            read = dependent.form.scale, dependent.form.is_scored
+            solve = solve_shared if self.loop.varying.isdisjoint(read) else solve_triangular
+            rows = jnp.moveaxis(solve(factor, jnp.moveaxis(rows, 0, -1), lower=True), -1, 0)
             scale = jnp.where(form.is_valid, jnp.diagonal(factor, 0, -2, -1), jnp.nan)
         else:
             rows, scale = rows / form.scale, form.scale

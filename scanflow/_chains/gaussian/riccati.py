@@ -148,7 +148,7 @@ def solve(system: System) -> Gains:
     steps = _single_steps(system, _condition(system, None))
     spans = jax.tree.map(lambda x: x[:, :, 1:], steps)
     end = jnp.zeros_like(steps.cost[:, :, 0])
-    if tuning().prefers_depth and len(end) == 1 < steps.cost.shape[2]:
+    if tuning().prefers_depth and len(end) == 1 and 1 < steps.cost.shape[2]:
         future = lax.associative_scan(_joined, spans, reverse=True, axis=2).cost
         future = jnp.concatenate([future, end[:, :, None]], 2)
     else:

@@ -1,0 +1,62 @@
+"""Keeping LAPACK's calls on the thread that makes them.
+
+jaxlib hands a large batch of matrices to XLA's pool of threads, and blocks until that is done. The
+caller may be a thread of that pool itself, so with as many such calls at once as there are cores,
+as under parallel chains, they all wait for ever. A batch of less work is never handed over.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from scanflow._compat.jax_internals import LEAST_SHARED_WORK, Equation
+from scanflow._ir.graph import Var
+from scanflow._ir.traits import Trait, traits_of
+from scanflow._tuning import platform
+from scanflow._types import Array, Shaped
+
+# A bound on a factorisation's work, in units of its entries times its longer side.
+_FACTORISATION = 32
+_MOST_UNROLLED = 8
+
+
+def most_at_once(operands: Sequence[Shaped], is_solve: bool) -> int | None:
+    """How many of these matrices one call may take, or None if it may take all."""
+    rows, columns = operands[is_solve].shape[-2:]
+    depth = 2 * operands[0].shape[-1] if is_solve else _FACTORISATION * max(rows, columns)
+    most = max((LEAST_SHARED_WORK - 1) // max(rows * columns * depth, 1), 1)
+    return most if math.prod(operands[0].shape[:-2]) > most else None
+
+
+def batch_limit(eqn: Equation) -> int | None:
+    """`most_at_once` for any equation."""
+    if Trait.MATRIX not in traits_of(eqn) or platform() != "cpu":
+        return None
+    return most_at_once([Var(x.aval) for x in eqn.invars], eqn.primitive.name == "triangular_solve")
+
+
+def in_batches(fn: Callable[..., Any], operands: Sequence[Array], most: int | None) -> Any:
+    """`fn(*operands)`, for `most` matrices at a time."""
+    if most is None:
+        return fn(*operands)
+    batch = operands[0].shape[:-2]
+    count = math.prod(batch)
+    calls = -(-count // most)
+
+    def divided(x: Array) -> Array:
+        x = x.reshape(count, *x.shape[len(batch) :])
+        x = jnp.pad(x, [(0, -count % calls)] + [(0, 0)] * (x.ndim - 1), "edge")
+        return x.reshape(calls, -1, *x.shape[1:])
+
+    def joined(x: Array) -> Array:
+        return lax.collapse(x, 0, 2)[:count].reshape(*batch, *x.shape[2:])
+
+    parts = list(map(divided, operands))
+    if calls > _MOST_UNROLLED:
+        return jax.tree.map(joined, lax.map(lambda own: fn(*own), parts))
+    results = [fn(*own) for own in zip(*parts, strict=True)]
+    return jax.tree.map(lambda *rows: joined(jnp.stack(rows)), *results)
