@@ -116,7 +116,11 @@ class Block:
         return olds, last
 
     def _evaluate(self, row: Values, tree: T) -> T:
-        return _ByOneHot.of(self._loop.graph, self._fixed | row, tree, varying=self._loop.varying)
+        loop = self._loop
+        # Without a state, the lanes differ only in data, for which XLA finds a live lane once.
+        has_state = any(is_float(leaf.old) for leaf in loop.leaves)
+        varying = loop.varying if has_state else ()
+        return _ByOneHot.of(loop.graph, self._fixed | row, tree, varying=varying)
 
     def _map(self, targets: list[Var], one_step: Callable[[Values], Any]) -> Any:
         """Map `one_step` over the rows of the stacked values that `targets` read."""
