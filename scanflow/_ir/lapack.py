@@ -32,6 +32,12 @@ def most_at_once(operands: Sequence[Shaped], is_solve: bool) -> int | None:
     return most if math.prod(operands[0].shape[:-2]) > most else None
 
 
+def is_on_one_cpu() -> bool:
+    """Whether the arrays being traced are whole on a CPU, so that dividing them gathers nothing."""
+    is_whole = jax.device_count() == 1 or jax.sharding.get_abstract_mesh().are_all_axes_manual
+    return is_whole and platform() == "cpu"
+
+
 def batch_limit(eqn: Equation) -> int | None:
     """`most_at_once` for any equation."""
     if Trait.MATRIX not in traits_of(eqn) or platform() != "cpu":

@@ -32,7 +32,7 @@ from scanflow._loop.loop import Leaf, Loop, LoopArgs
 from scanflow._loop.plan import Plan
 from scanflow._loop.recurrence import recur, suits_recur
 from scanflow._predication.evaluate import Bind, Evaluation, is_lookup
-from scanflow._predication.guards import Group, group_of
+from scanflow._predication.guards import Group, group_of, is_kept
 from scanflow._tuning import tuning
 from scanflow._types import Array
 
@@ -230,7 +230,8 @@ class Block:
                 continue
 
             def outside(node: Node, group: Group = group) -> list[Var]:
-                return node.inputs[1:] if group_of(node) == group else node.inputs
+                is_live_only = group_of(node) == group and not is_kept(node)
+                return node.inputs[1:] if is_live_only else node.inputs
 
             update = guard.inputs[0]
             is_alike = (update.shape, update.dtype) == (leaf.old.shape, leaf.old.dtype)

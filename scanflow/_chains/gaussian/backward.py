@@ -40,7 +40,7 @@ from scanflow._chains.gaussian.system import (
     states,
     times,
 )
-from scanflow._ir.lapack import in_batches, most_at_once
+from scanflow._ir.lapack import in_batches, is_on_one_cpu, most_at_once
 from scanflow._tuning import tuning
 from scanflow._types import Array
 
@@ -61,7 +61,7 @@ def gains(factor: Array) -> tuple[Array, Array]:
     eye = jnp.broadcast_to(jnp.eye(m, dtype=factor.dtype), (*factor.shape[:-1], m))
     operands = factor[..., :m], jnp.concatenate([eye, -factor[..., m:]], -1)
     if m > tuning().most_unrolled:
-        most = None if tuning().prefers_depth else most_at_once(operands, is_solve=True)
+        most = most_at_once(operands, is_solve=True) if is_on_one_cpu() else None
         solved = in_batches(solve_triangular, operands, most)
     else:
         found: dict[int, Array] = {}
