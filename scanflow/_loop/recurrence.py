@@ -15,7 +15,7 @@ gradient of a shared matrix becomes one matrix product.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import permutations, starmap
+from itertools import compress, permutations, starmap
 from typing import Any, TypeVar
 
 import jax
@@ -24,6 +24,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from scanflow._compat import jax_internals
+from scanflow._ir.analysis import Analysis
 from scanflow._ir.carried import Updates
 from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret, new_input, stage
 from scanflow._ir.trees import is_float, with_rows_alike
@@ -144,16 +145,29 @@ def _with_zeros(tangents: Values, primals: Mapping[Var, Array]) -> Values:
     return {var: zero_from_primal(x, symbolic_zeros=True) for var, x in primals.items()} | tangents
 
 
+class _HasTangent(Analysis[bool]):
+    """A tangent that is known to be zero is left out, since it could meet an infinite slope."""
+
+    def transfer(self, graph: Graph, node: Node, facts: list[bool | None]) -> list[bool | None]:
+        return [(is_float(var) and node.name != "stop_gradient") or None for var in node.outputs]
+
+    def join(self, first: bool, second: bool) -> bool:
+        return True
+
+    def steered(self, node: Node, predicate: bool, output: Var) -> None:
+        return None
+
+    def enters(self, node: Node) -> bool:
+        return super().enters(node) and node.name not in jax_internals.CUSTOM_DERIVATIVE
+
+
 def _moving(step: _Step, sources: Iterable[Var], across_steps: bool = True) -> set[Var]:
-    """The values that have a tangent, if `sources` do."""
-    moving, count = set(sources), -1
-    while count < len(moving):
-        count = len(moving)
-        for node in step.graph.nodes:
-            if node.name != "stop_gradient" and not moving.isdisjoint(node.inputs):
-                moving.update(filter(is_float, node.outputs))
-        moving.update(old for old, new in step.updates if across_steps and new in moving)
-    return moving
+    """The step's results that have a tangent, if `sources` do."""
+    facts = _HasTangent().settle(
+        step.graph, dict.fromkeys(sources, True), step.updates if across_steps else ()
+    )
+    results = [*dict(step.updates).values(), *step.stacked]
+    return set(compress(results, _HasTangent().run(step.graph, facts, results)))
 
 
 def _linearised(

@@ -167,7 +167,7 @@ def over_chains(fn):
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize("transform", [jax.value_and_grad, twice, jax.jacfwd, over_chains])
 @pytest.mark.parametrize("stop", [5, 0])
-def test_a_recurrence_through_a_shared_matrix(transform, stop, some_tuning, float64):
+def test_a_recurrence_through_a_shared_matrix(transform, stop, each_tuning, float64):
     rng = np.random.default_rng(0)
     weights, xs = rng.normal(size=(6, 6)) / 2, rng.random((8, 6))
     xs[1, 0], xs[stop:] = -1, np.nan
