@@ -27,12 +27,13 @@ from scanflow._compat import jax_internals
 from scanflow._ir.graph import Node, Var, ancestry
 from scanflow._ir.one_hot import by_one_hot
 from scanflow._ir.traits import is_arithmetic
-from scanflow._ir.trees import is_float, with_rows_alike
+from scanflow._ir.trees import is_explicitly_sharded, is_float, with_rows_alike
 from scanflow._loop.loop import Leaf, Loop, LoopArgs
 from scanflow._loop.plan import Plan
 from scanflow._loop.recurrence import recur, suits_recur
 from scanflow._predication.evaluate import Bind, Evaluation, is_lookup
 from scanflow._predication.guards import Group, group_of, is_kept
+from scanflow._trace.frame import FRAMES
 from scanflow._tuning import tuning
 from scanflow._types import Array
 
@@ -68,6 +69,13 @@ class Block:
     ) -> None:
         self._loop, self._length, self._outputs = loop, stop - start, outputs
         self._fixed = loop.fixed_values(args)
+        # An outer map over an explicit mesh axis cannot batch a call on a carry that has no mesh.
+        outer = (series for frame in FRAMES for _, series in frame.series.values())
+        self._is_spread = any(map(is_explicitly_sharded, outer))
+        # Without a state, the lanes differ only in data, for which XLA finds a live lane once. A
+        # step that draws keeps its gates, so that `what_if` and `replicate` round alike.
+        draws = any("random_bits" in node.primitives for node in loop.nodes)
+        self._gates_by_lane = any(is_float(leaf.old) for leaf in loop.leaves) and not draws
         is_whole = self._length == loop.length
         self._stacked: dict[Var, Any] = {
             var: values if is_whole else values[start:stop] for var, values in args.series.items()
@@ -116,11 +124,10 @@ class Block:
         return olds, last
 
     def _evaluate(self, row: Values, tree: T) -> T:
-        loop = self._loop
-        # Without a state, the lanes differ only in data, for which XLA finds a live lane once.
-        has_state = any(is_float(leaf.old) for leaf in loop.leaves)
-        varying = loop.varying if has_state else ()
-        return _ByOneHot.of(loop.graph, self._fixed | row, tree, varying=varying)
+        if self._is_spread:
+            return Evaluation.of(self._loop.graph, self._fixed | row, tree)
+        varying = self._loop.varying if self._gates_by_lane else ()
+        return _ByOneHot.of(self._loop.graph, self._fixed | row, tree, varying=varying)
 
     def _map(self, targets: list[Var], one_step: Callable[[Values], Any]) -> Any:
         """Map `one_step` over the rows of the stacked values that `targets` read."""
@@ -211,7 +218,7 @@ class Block:
         if is_split:
             finals, values = recur(body, init, rows, self._length)
         else:
-            finals, values = self._scan(body, init, rows, loop.is_guarded)
+            finals, values = self._scan(body, init, rows, loop.is_guarded and not self._is_spread)
         self._stacked |= zip(emitted, values, strict=True)
         for var, old in ((var, in_carry[var]) for var in read if var in in_carry):
             self._stacked[var] = jnp.concatenate([self._stacked[old][1:], finals[old][None]])

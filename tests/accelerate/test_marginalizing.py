@@ -16,6 +16,7 @@ from numpyro import deterministic, handlers, infer, plate, sample
 from numpyro.infer.util import initialize_model, log_density
 from scipy import stats
 from support.dense_gaussian import Dense, Normals
+from support.jaxprs import loop_lengths, program
 from support.posteriors import assert_moments
 from support.runs import fit
 
@@ -204,8 +205,8 @@ def test_forward_mode_and_the_hessian(program, float64):
 @pytest.mark.slow
 def test_away_from_the_cpu_there_is_no_loop(accelerator):
     fast = sf.accelerate(lambda: structural(Normals(), sample("noise", dist.Exponential()), Y, 3.0))
-    gradient = jax.make_jaxpr(jax.grad(lambda x: log_density(fast, (), {}, {"noise": x})[0]))(1.0)
-    assert f"length={len(Y)}" not in str(gradient).replace("length=5", "")
+    gradient = program(jax.grad(lambda x: log_density(fast, (), {}, {"noise": x})[0]), 1.0)
+    assert not loop_lengths(gradient, outside="cond")  # a loop is only the fallback
 
 
 def test_nuts_and_everything_after_it(optimised):
