@@ -28,16 +28,22 @@ from scanflow._compat import jax_internals
 from scanflow._ir.trees import is_complex
 from scanflow._loop.loop import Loop
 from scanflow._tuning import tuning
-from scanflow._types import Array
+from scanflow._types import Array, Shaped
 
 _times = partial(jnp.matmul, precision="highest")
+
+
+def _is_worth_inverting(matrix: Shaped) -> bool:
+    shares_cores = bool(jax.sharding.get_abstract_mesh().manual_axes) and not tuning().prefers_depth
+    is_small = 0 < matrix.shape[-1] <= tuning().largest_inverse
+    return shares_cores and is_small and not is_complex(matrix)
 
 
 def shorten_shared_solves(loop: Loop) -> None:
     """Give a shortcut to each triangular solve whose matrix is the same at every step."""
     for node in (x for x in loop.graph.nodes if x.name == "triangular_solve"):
         matrix, columns = node.inputs
-        if matrix not in loop.varying and columns in loop.varying and not is_complex(matrix):
+        if _is_worth_inverting(matrix) and matrix not in loop.varying and columns in loop.varying:
             node.shortcut = partial(_like_the_primitive, **node.eqn.params)
 
 
@@ -53,8 +59,7 @@ def _like_the_primitive(matrix: Array, columns: Array, **params: bool) -> list[A
 
 def solve_shared(matrix: Array, columns: Array, lower: bool) -> Array:
     """`solve_triangular`, for a matrix that is the same at many steps."""
-    shares_cores = jax.sharding.get_abstract_mesh().manual_axes and not tuning().prefers_depth
-    if not shares_cores or not 0 < matrix.shape[-1] <= tuning().largest_inverse:
+    if not _is_worth_inverting(matrix):
         return solve_triangular(matrix, columns, lower=lower)
     triangle = jnp.tril(matrix) if lower else jnp.triu(matrix)
     inverse = _inverse(lax.stop_gradient(triangle))

@@ -72,6 +72,12 @@ def gains(factor: Array) -> tuple[Array, Array]:
     return solved[..., m:], solved[..., :m]
 
 
+def closed(rows: Array, feedback: Array, spread: Array) -> tuple[Array, Array]:
+    """Rows in terms of `(state, 1)`, and of the noise z that the `gains` leave in the shocks."""
+    on_shocks, on_state = jnp.split(rows, [spread.shape[-1]], -1)
+    return times(on_shocks, feedback) + on_state, times(on_shocks, spread)
+
+
 def backward(system: System, last: Array | None = None) -> Backward:
     """`last`, of shape `(N, d, d + 1)`, is a message to the last state from after the loop."""
     d, members = system.start.shape
@@ -131,10 +137,8 @@ class _Span(NamedTuple):
 def _span(transition: Array, residuals: Array, message: Array) -> _Span:
     """A step as a span, with a message to its next state among its data."""
     factor, *own = _parts(_factorised(transition, residuals, message), message.shape[-2])
-    feedback, spread = gains(factor)
-    on_shocks, on_state = jnp.split(transition, [spread.shape[-1]], -1)
-    noise = square_root(times(on_shocks, spread))
-    return _Span(noise, times(on_shocks, feedback) + on_state, *own)
+    moves, noise = closed(transition, *gains(factor))
+    return _Span(square_root(noise), moves, *own)
 
 
 def _joined(later: _Span, earlier: _Span) -> _Span:

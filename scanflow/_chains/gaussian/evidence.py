@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from scanflow._chains.gaussian import riccati
-from scanflow._chains.gaussian.backward import Backward, backward, gains, posterior_path
+from scanflow._chains.gaussian.backward import Backward, backward, closed, gains, posterior_path
 from scanflow._chains.gaussian.scalar import scalar_filter
 from scanflow._chains.gaussian.system import (
     MOST_ROUNDING,
@@ -116,17 +116,12 @@ def _with_gradient(system: System) -> tuple[Array, System]:
     m, found = system.shocks, backward(system)
     value, first_residuals = _value(system, found)
     feedback, spread = gains(found.factor)
-    transition = batch_first(system.transition)
-
-    def closed(rows: Array) -> tuple[Array, Array]:
-        """Rows in terms of `(state, 1)`, and of the noise z that the posterior leaves in shocks."""
-        return times(rows[..., :m], feedback) + rows[..., m:], times(rows[..., :m], spread)
-
-    moves, noise = closed(transition)
+    moves, noise = closed(batch_first(system.transition), feedback, spread)
     mean, covariance = _moments(moves, times(noise, noise.mT), system.start.T[..., None], _widened)
     mean = jnp.concatenate([mean, jnp.ones_like(mean[..., :1, :])], -2)
 
-    rows = closed(batch_first(system.residuals)), closed(found.future), (feedback, spread)
+    rows = [closed(x, feedback, spread) for x in (batch_first(system.residuals), found.future)]
+    rows.append((feedback, spread))
     # Stacked, these are the rows that `backward` factorised. So their columns for z are orthonormal
     # and orthogonal to those for the state, but for a rounding error that precise data would
     # magnify. One step of iterative refinement takes it out.
