@@ -95,8 +95,11 @@ def wide_level(a, state, y):
 
 COMPACT = "cannot evaluate only the live entries: "
 DECLINES = [
-    (partial(panel, steps=8), COMPACT + "the padded panel has fewer than"),
-    (partial(panel, steps=8, through="map"), COMPACT + "the padded panel has fewer than"),
+    (partial(panel, steps=8), COMPACT + "the padded panel has fewer than 100000 operations"),
+    (
+        partial(panel, steps=8, through="map"),
+        COMPACT + "the padded panel has fewer than 100000 operations",
+    ),
     (partial(panel, LENGTHS + 45), COMPACT + "75% of the entries are live"),
     (partial(panel, LENGTHS + 45, through="map"), COMPACT + "75% of the entries are live"),
     (partial(panel, update=lambda x: x - x.mean()), COMPACT + "the members may read each other"),

@@ -285,9 +285,10 @@ def test_work_follows_the_live_entries_and_a_full_panel_stays_as_it_is(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["plate", "map"])
-@pytest.mark.parametrize(("members", "is_packed"), [(40, False), (80, True)])
-def test_nuts_on_both_sides_of_the_least_work(processor, optimised, layout, members, is_packed):
+@pytest.mark.parametrize(("layout", "fewest"), [("plate", 61), ("map", 48)])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_nuts_on_both_sides_of_the_least_work(processor, optimised, layout, fewest, is_packed):
+    members = fewest if is_packed else fewest - 1
     lengths = np.r_[64, np.arange(members - 1) % 12]
     doses, y = np.random.default_rng(0).normal(size=(2, 64, members)).astype("float32")
     y[np.arange(64)[:, None] >= lengths] = np.nan

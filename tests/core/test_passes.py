@@ -102,11 +102,7 @@ def test_a_panel_needs_no_gates_if_some_member_is_live_at_every_step(lengths, is
 
         return sf.scan(step, None, np.arange(5))[1].sum()
 
-    def cuts(is_guarded):
-        with tuned(largest_constant=0 if is_guarded else 100):  # masks are then found at run time
-            return count(program(total, 0.5), "gate", "stop_gradient")
-
-    assert (cuts(False) == cuts(True)) == is_gated
+    assert ("gate" in {eqn.primitive.name for eqn, _ in program(total, 0.5)}) == is_gated
     expected = sum(t * np.exp(0.5 * t) for length in lengths for t in range(length))
     np.testing.assert_allclose(jax.grad(total)(0.5), expected, rtol=1e-5)
 

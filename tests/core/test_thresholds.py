@@ -58,7 +58,7 @@ def driven(a, state, x):
     return jnp.tanh(state + jnp.exp(a * x * jnp.arange(2.0)).sum()), state
 
 
-def sharing_a_matrix(a, batch=()):
+def sharing_a_matrix(a, batch=(), strategy="auto"):
     weights = a * jnp.eye(40)
 
     def step(state, x):
@@ -66,7 +66,7 @@ def sharing_a_matrix(a, batch=()):
         hidden = weights @ state
         return jnp.tanh(hidden + x), jnp.log(hidden)
 
-    return sf.scan(step, jnp.ones((40, *batch)), np.ones(9, "float32"))[1].sum()
+    return sf.scan(step, jnp.ones((40, *batch)), np.ones(9, "float32"), strategy=strategy)[1].sum()
 
 
 def solving(a):
@@ -185,6 +185,13 @@ CASES = [
     ("hoist_factor", 0, scanned(driven), counted("exp", inside="scan"), {}),
     ("small_array", NEVER, sharing_a_matrix, outer_products, {}),
     (
+        "small_array",
+        NEVER,
+        partial(sharing_a_matrix, strategy="sequential"),
+        stored_for_the_gradient,
+        {},
+    ),
+    (
         "heavy_recurrence",
         NEVER,
         partial(sharing_a_matrix, batch=[2]),
@@ -193,6 +200,7 @@ CASES = [
     ),
     ("largest_inverse", 0, as_a_parallel_chain(solving), counted("triangular_solve"), {}),
     ("worth_compacting", NEVER, panel(False), operations, {}),
+    ("compaction_overhead", NEVER, panel(False), operations, {}),
     ("compaction_overhead", NEVER, panel(True), operations, {}),
     ("largest_panel", 0, panel(False), operations, {"largest_constant": 0}),
     ("most_states_without_matmul", 0, hidden_markov, counted("dot_general", inside="scan"), {}),
