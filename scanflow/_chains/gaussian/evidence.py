@@ -43,6 +43,8 @@ from scanflow._types import Array
 
 def log_evidence(system: System) -> Array:
     """The log density of the residuals, less that of their unit noise at 0."""
+    # A state that no later datum reads is set to 0, so that it cannot overflow.
+    system = system._replace(transition=jnp.where(system.has_later_data, system.transition, 0))
     if len(system.start) == 1 and tuning().prefers_depth:
         system, log_jacobian = given_own_step(system)
         return riccati.log_evidence(system) + log_jacobian

@@ -31,6 +31,7 @@ from scanflow._chains.gaussian.system import (
     applied,
     batch_first,
     batch_last,
+    divided,
     identity,
     over_time,
     product,
@@ -62,7 +63,7 @@ class Gains(NamedTuple):
 def _solve(a: Array, b: Array) -> Array:
     """`a^-1 @ b` for every step and member. Sizes 1 and 2 avoid a call to LAPACK."""
     if len(a) == 1:
-        return b / a[0, 0]
+        return divided(b, a[0, 0])
     if len(a) == 2:
         rows = [a[1, 1] * b[0] - a[0, 1] * b[1], a[0, 0] * b[1] - a[1, 0] * b[0]]
         return jnp.stack(rows) / (a[0, 0] * a[1, 1] - a[0, 1] * a[1, 0])
@@ -128,8 +129,9 @@ def _joined(later: _Span, earlier: _Span) -> _Span:
     cost, weighing = _cost_before(earlier, later.cost)
     mean = shifted(earlier.transition, -(earlier.covariance * later.cost[:, -1:])[:, 0])
     factor = later.transition[:, :-1]
-    transition = shifted(factor * mean / weighing, later.transition[:, -1])
-    return _Span(transition, factor**2 * earlier.covariance / weighing + later.covariance, cost)
+    kept = divided(factor, weighing)
+    transition = shifted(kept * mean, later.transition[:, -1])
+    return _Span(transition, kept * earlier.covariance * factor + later.covariance, cost)
 
 
 def _single_steps(system: System, alone: Gains) -> _Span:

@@ -16,7 +16,7 @@ Source: Durbin and Koopman, Time Series Analysis by State Space Methods (2012).
 import jax.numpy as jnp
 from jax import lax
 
-from scanflow._chains.gaussian.system import System, given_own_step
+from scanflow._chains.gaussian.system import System, divided, given_own_step
 from scanflow._ir.trees import add_up
 from scanflow._types import Array
 
@@ -31,7 +31,7 @@ def scalar_filter(system: System) -> tuple[Array, Array, Array]:
 
     def step(moments: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
         (mean, variance), (factor, offset, noise, curvature, slope) = moments, row
-        kept = factor / (1 + curvature * variance)
+        kept = divided(factor, 1 + curvature * variance)
         return (
             kept * (mean - variance * slope) + offset,
             kept * factor * variance + noise,
@@ -40,9 +40,9 @@ def scalar_filter(system: System) -> tuple[Array, Array, Array]:
     start = system.start[0], jnp.zeros_like(system.start[0])
     rows = factor, offset, noise, curvature, slope
     (last, last_variance), (mean, variance) = lax.scan(step, start, rows)
-    pull = (curvature * mean + slope) / (1 + curvature * variance)
-    path = mean - variance * pull
-    of_state = variance * pull**2 + jnp.log(1 + curvature * variance)
+    weight = 1 + curvature * variance
+    pull, path = (divided(x, weight) for x in (curvature * mean + slope, mean - variance * slope))
+    of_state = variance * pull * pull + jnp.log(weight)
     deviance = ((loadings * path + constants) ** 2).sum(0) + of_state
     return (
         log_jacobian - deviance.sum() / 2,

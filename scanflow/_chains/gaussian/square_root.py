@@ -65,8 +65,16 @@ def _observe(normal: Normal, row: Array) -> tuple[Normal, Array]:
     loading = jnp.append(loading, 1)
     variance = (loading**2).sum()
     columns, pivot = _reflected(jnp.pad(normal.root, [(0, 0), (0, 1)]), loading)
-    mean = normal.mean - times(normal.root, loading[:-1] / variance) * residual
     root = columns.at[:, pivot].set(columns[:, -1])[:, :-1]
+    gain = times(normal.root, loading[:-1] / variance)
+    mean = normal.mean - gain * residual
+    # That cancels if the prediction was far off. The new residual is residual / variance, so the
+    # coordinate that the datum moves most is solved from that instead.
+    shares = gain * row[:-1]
+    is_solved = (jnp.arange(len(gain)) == jnp.argmax(shares)) & (shares > 0.5)
+    rest = jnp.where(is_solved, 0, row[:-1] * mean).sum() + row[-1]
+    solved = (residual / variance - rest) / jnp.where(is_solved, row[:-1], 1)
+    mean = jnp.where(is_solved, solved, mean)
     return Normal(mean, root), -(residual**2 / variance + jnp.log(variance)) / 2
 
 
@@ -102,6 +110,23 @@ def _cholesky(root: Array) -> Array:
     return lax.scan(step, root, jnp.arange(len(root)))[1].T
 
 
+def _is_lost(system: System) -> Array:
+    """Where a state has grown so much in a gap that rounding hides its narrow directions: `(T, N)`.
+
+    The trace of the product of the gap's transitions shows that in any units, and is at most d
+    unless the chain is explosive.
+    """
+    matrices = batch_first(lax.stop_gradient(system.transition[:, system.shocks : -1]))
+    eye = jnp.broadcast_to(jnp.eye(len(system.start), dtype=matrices.dtype), matrices.shape[1:])
+
+    def step(growth: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        growth = jnp.where(row[0][:, None, None], eye, times(row[1], growth))
+        return growth, jnp.trace(growth, 0, -2, -1)
+
+    _, traces = lax.scan(step, eye, (system.has_data, matrices))
+    return (jnp.abs(traces) * jnp.finfo(traces.dtype).eps > 0.1) & system.has_later_data
+
+
 class KalmanFilter(Filter):
     """A belief is a `Normal` of a step's (shocks, state).
 
@@ -117,7 +142,10 @@ class KalmanFilter(Filter):
         self._last: Array | None = None  # as in `backward`
         self.noise_shape = (system.shocks, 1, *values.shape[2:])
         self.steps = batch_first(system.transition), batch_first(values)
-        rows = batch_first(system.residuals), batch_first(replicates)
+        residuals = system.residuals
+        if len(system.start) > 1:
+            residuals = jnp.where(_is_lost(system), jnp.nan, residuals)
+        rows = batch_first(residuals), batch_first(replicates)
         self.observations = (*rows, jnp.moveaxis(constants, 0, -1))
 
     def fix_last_state(self, z: Array) -> Array:

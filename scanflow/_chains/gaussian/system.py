@@ -53,6 +53,15 @@ class System(NamedTuple):
     def shocks(self) -> int:
         return self.transition.shape[1] - len(self.transition) - 1
 
+    @property
+    def has_data(self) -> Array:
+        return (self.residuals != 0).any((0, 1))
+
+    @property
+    def has_later_data(self) -> Array:
+        steps = jnp.arange(self.residuals.shape[2])[:, None]
+        return steps < jnp.where(self.has_data, steps, 0).max(0)
+
 
 def product(a: Array, b: Array) -> Array:
     """`a @ b` on the first two axes, for every step and member."""
@@ -79,6 +88,18 @@ def transposed(a: Array) -> Array:
 def identity(rows: int, columns: int, like: Array, offset: int = 0) -> Array:
     eye = np.eye(rows, columns, offset, like.dtype).reshape(rows, columns, *[1] * (like.ndim - 2))
     return jnp.broadcast_to(eye, (rows, columns, *like.shape[2:]))
+
+
+@jax.custom_jvp
+def divided(x: Array, y: Array) -> Array:
+    """`x / y` for a `y` of any size: JAX's derivative squares it. One that overflowed gives NaN."""
+    return x / jnp.where(y < np.inf, y, np.nan)
+
+
+@divided.defjvp
+def _divided_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    quotient = divided(*primals)
+    return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
 def applied(rows: Array, x: Array) -> Array:
