@@ -31,6 +31,9 @@ from scanflow._chains.gaussian.system import (
     System,
     applied,
     batch_first,
+    identity,
+    over_time,
+    product,
     times,
 )
 from scanflow._chains.queries import Filter, at_every_step, forward
@@ -116,14 +119,13 @@ def _is_lost(system: System) -> Array:
     The trace of the product of the gap's transitions shows that in any units, and is at most d
     unless the chain is explosive.
     """
-    matrices = batch_first(lax.stop_gradient(system.transition[:, system.shocks : -1]))
-    eye = jnp.broadcast_to(jnp.eye(len(system.start), dtype=matrices.dtype), matrices.shape[1:])
+    matrices = lax.stop_gradient(system.transition[:, system.shocks : -1])
+    eye = identity(len(matrices), len(matrices), matrices[:, :, 0])
 
-    def step(growth: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        growth = jnp.where(row[0][:, None, None], eye, times(row[1], growth))
-        return growth, jnp.trace(growth, 0, -2, -1)
+    def step(growth: Array, row: tuple[Array, Array]) -> Array:
+        return jnp.where(row[0], eye, product(row[1], growth))
 
-    _, traces = lax.scan(step, eye, (system.has_data, matrices))
+    traces = jnp.trace(over_time(step, eye, (system.has_data, matrices)))[1:]
     return (jnp.abs(traces) * jnp.finfo(traces.dtype).eps > 0.1) & system.has_later_data
 
 
