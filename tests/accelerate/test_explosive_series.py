@@ -1,7 +1,5 @@
 """Marginalised series that grow across a long gap, against a Kalman filter with 250 digits."""
 
-from decimal import Decimal, localcontext
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +7,12 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import plate, sample
+from numpyro.infer import NUTS, init_to_value
 from numpyro.infer.util import log_density
-from scipy import stats
+from scipy import special
+from support.exact_filter import exact_filter
+from support.posteriors import assert_moments
+from support.runs import fit
 
 import scanflow as sf
 from scanflow._tuning import tuned
@@ -40,21 +42,9 @@ def model(y, weights):
 
 def by_hand(a, y, weights):
     """The terms given the past, and the filtered means."""
-    exact = np.vectorize(lambda x: Decimal(float(x)), otypes=[object])
-    matrix = exact(np.vstack([np.multiply(a, weights), np.eye(len(weights))[:-1]]))
-    mean, covariance, terms, means = 0 * matrix[0], 0 * matrix, [], []
-    with localcontext() as context:
-        context.prec = 250
-        for value in y:
-            mean, covariance = matrix @ mean, matrix @ covariance @ matrix.T
-            covariance[0, 0] += Decimal("0.0625")
-            if not np.isnan(value):
-                variance, error = covariance[0, 0] + Decimal("0.25"), exact(value) - mean[0]
-                terms.append(stats.norm.logpdf(float(error), 0, float(variance) ** 0.5))
-                gain = covariance[0] / variance
-                mean, covariance = mean + gain * error, covariance - np.outer(gain, covariance[0])
-            means.append(float(mean[0]))
-    return np.array(terms), np.array(means)
+    eye = np.eye(len(weights))
+    matrix = np.vstack([np.multiply(a, weights), eye[:-1]])
+    return [x.astype(float) for x in exact_filter(y, matrix, eye[0] / 4, eye[0], 0.5)]
 
 
 @pytest.mark.parametrize(
@@ -103,3 +93,20 @@ def test_a_vector_state_is_filtered_rightly_or_gives_nan(weights):
     assert np.nanmax(np.abs(errors)) < 0.05  # a tenth of the noise
     with pytest.raises(ValueError, match="site 'y' has a NaN density"):
         sf.Posterior(fast, {"a": growths}, y[:, None], weights).log_likelihood()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "depth"), [(SINGLE, False), (AVERAGE, False), (SINGLE, True)])
+def test_nuts_where_a_growing_series_ends_in_a_gap_long_enough_to_overflow(
+    weights, depth, optimised
+):
+    y = series(slice(8, None))
+    y[:8] += 1.8 ** np.arange(8)
+    grid = np.linspace(1.2, 3.2, 201)
+    shares = special.softmax([by_hand(a, y[:8], weights)[0].sum() for a in grid])
+    mean = shares @ grid
+    with tuned(favour_depth=depth):
+        fast = sf.accelerate(model, y[:, None], weights)
+        kernel = NUTS(fast, init_strategy=init_to_value(values={"a": 1.0}))
+        draws = fit(kernel, y[:, None], weights).get_samples()["a"]
+    assert_moments(draws, mean, np.sqrt(shares @ (grid - mean) ** 2))

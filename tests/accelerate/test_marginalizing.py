@@ -1,7 +1,6 @@
 """Integrating out, through the calls that users make. Expected values are dense or published."""
 
 import pickle
-from fractions import Fraction
 from functools import partial
 
 import jax
@@ -16,6 +15,7 @@ from numpyro import deterministic, handlers, infer, plate, sample
 from numpyro.infer.util import initialize_model, log_density
 from scipy import stats
 from support.dense_gaussian import Dense, Normals
+from support.exact_filter import exact_filter
 from support.jaxprs import loop_lengths, program
 from support.posteriors import assert_moments
 from support.runs import fit
@@ -98,22 +98,7 @@ def in_high_precision(y, noise, width, slope_sd):
     matrix = np.eye(5, k=-1)
     matrix[:3] = [[1, 1, 0, 0, 0], [0, 1, 0, 0, 0], [0, 0, -1, -1, -1]]
     scales = [np.full(5, width), *[[0.3, slope_sd, 0.2, 0, 0]] * (len(y) - 1)]
-    return exact_terms(y, matrix, scales, [1, 0, 1, 0, 0], noise)
-
-
-def exact_terms(y, matrix, scales, row, noise):
-    """A Kalman filter in exact fractions, since float64 itself cancels at these widths."""
-    exact = np.vectorize(lambda x: Fraction(float(x)), otypes=[object])
-    matrix, row = exact(matrix), exact(row)
-    mean, covariance, terms = 0 * row, 0 * matrix, []
-    for value, own in zip(y, scales, strict=True):
-        mean, covariance = matrix @ mean, matrix @ covariance @ matrix.T + exact(np.diag(own)) ** 2
-        if not np.isnan(value):
-            variance, error = row @ covariance @ row + exact(noise) ** 2, exact(value) - row @ mean
-            terms.append(stats.norm.logpdf(float(error), 0, float(variance) ** 0.5))
-            gain = covariance @ row / variance
-            mean, covariance = mean + gain * error, covariance - np.outer(gain, gain) * variance
-    return np.array(terms)
+    return exact_filter(y, matrix, scales, [1, 0, 1, 0, 0], noise)[0].astype(float)
 
 
 @pytest.mark.slow
@@ -170,7 +155,7 @@ def test_float32_autoregressions_whose_steps_are_taken_singly_in_twos_and_in_fou
     def expected(point):
         weights, scales, noise = parts(point)
         matrix, row = np.vstack([weights, np.eye(lags)[:-1]]), np.eye(lags)[0]
-        return exact_terms(y, matrix, np.outer(scales, row), row, noise).sum()
+        return float(exact_filter(y, matrix, np.outer(scales, row), row, noise)[0].sum())
 
     fast = sf.accelerate(model)
     found = jax.jit(

@@ -1,8 +1,6 @@
 """A GPU's programs in float32, on random series with NaN, infinities, gaps and high levels."""
 
-import decimal
 import os
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 from numpyro import sample
 from numpyro.infer.util import log_density
+from support.exact_filter import exact_filter
 
 import scanflow as sf
 
@@ -78,22 +77,6 @@ def test_the_gradient_on_both_sides_of_the_most_growth(growth):
     assert_allclose(jax.jit(jax.value_and_grad(last))(rate), expected, rtol=1e-5)
 
 
-def exact_evidence(moves, shock, noise, y):
-    """A Kalman filter in 100 digits. The first coordinate is shocked, and the second is seen."""
-    exact = np.vectorize(decimal.Decimal, otypes=[object])
-    moves, mean, covariance, total = exact(moves), exact(np.zeros(2)), exact(np.zeros((2, 2))), 0
-    with decimal.localcontext(prec=100):
-        for value in y.tolist():
-            mean, covariance = moves @ mean, moves @ covariance @ moves.T
-            covariance[0, 0] += decimal.Decimal(shock) ** 2
-            if not np.isnan(value):
-                variance = covariance[1, 1] + decimal.Decimal(noise) ** 2
-                error, gain = decimal.Decimal(value) - mean[1], covariance[1] / variance
-                total -= (error**2 / variance + variance.ln()) / 2
-                mean, covariance = mean + gain * error, covariance - np.outer(gain, gain) * variance
-        return total
-
-
 @pytest.mark.slow
 def test_kalman_filters_across_long_gaps():
     def model(moves, shock, noise, y):
@@ -114,10 +97,9 @@ def test_kalman_filters_across_long_gaps():
         y = np.float32(rng.normal(size=512).cumsum() + rng.choice([0, 1e4]))
         y[(start := rng.choice([0, 60, 112])) : start + rng.choice([5, 400])] = np.nan
         value, (by_moves, by_shock) = density(moves, shock, noise, y)
-        evidence, tiny = partial(exact_evidence, noise=noise, y=y), 2.0**-40
-        here = evidence(moves, shock)
-        there = evidence(moves + np.diag([tiny, 0]), shock), evidence(moves, shock + tiny)
-        constant = np.isfinite(y).sum() * np.log(2 * np.pi) / 2
-        assert_allclose(value, float(here) - constant, rtol=1e-4, err_msg=f"seed {seed}")
-        slopes = [float(x - here) / tiny for x in there]
+        tiny = 2.0**-40
+        points = (moves, shock), (moves + np.diag([tiny, 0]), shock), (moves, shock + tiny)
+        here, *there = (exact_filter(y, a, [b, 0], [0, 1], noise)[0] for a, b in points)
+        assert_allclose(value, float(here.sum()), rtol=1e-4, err_msg=f"seed {seed}")
+        slopes = [float((x - here).sum()) / tiny for x in there]
         assert_allclose([by_moves[0, 0], by_shock], slopes, rtol=0.01, err_msg=f"seed {seed}")
