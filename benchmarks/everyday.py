@@ -1,10 +1,13 @@
 """Everyday jobs, each as the loop that a user would write and as an expert's plain NumPyro.
 
 A job takes its sizes, simulates data, and returns the two models. They have the same posterior, and
-take no arguments. The names of their series and of their members' effects start with "x".
+take no arguments. The names of their series and of their members' effects start with "x". The
+expert takes whichever of the centred and the non-centred form stock NUTS fits sooner.
 """
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +20,14 @@ from scipy import signal, special, stats
 import scanflow as sf
 
 
+class Forms(NamedTuple):
+    """`data` is given where other libraries fit the job too."""
+
+    loop: Callable
+    expert: Callable
+    data: dict
+
+
 def _simulated(random, sd, *shape, persistence=1.0):
     return signal.lfilter([1], [1, -persistence], sd * random.normal(size=shape), axis=0)
 
@@ -25,20 +36,27 @@ def _scale(name, size, *shape):
     return sample(name, dist.HalfNormal(size).expand(shape).to_event())
 
 
-def _standard(name, *shape, law=dist.Normal):
-    return sample(name, law().expand(shape).to_event())
+def _standard(name, *shape):
+    return sample(name, dist.Normal().expand(shape).to_event())
 
 
 def _walk(name, sd, *shape):
     return sd * jnp.cumsum(_standard(name, *shape), 0)
 
 
+def _centred(first, steps, law, around=0):
+    """A series in its own coordinates. `law` gives a step's distribution from the value before."""
+    path = around + sample("x", dist.ImproperUniform(dist.constraints.real, (), (steps,)))
+    factor("moves", law(jnp.append(first, path[:-1])).log_prob(path).sum())
+    return path
+
+
 def _counts(log_rate, y):
     sample("y", dist.Poisson(jnp.exp(log_rate)).to_event(), obs=y)
 
 
-def _both(model):
-    return partial(model, True), partial(model, False)
+def _both(model, **data):
+    return Forms(partial(model, True), partial(model, False), data)
 
 
 def _lags(shape, count):
@@ -71,7 +89,8 @@ def renewal(steps=120):
         if is_loop:
             sf.scan(step, (first, recent), y)
         else:
-            sample("y", law(lax.scan(day, recent, first + _walk("x", sd, steps))[1]), obs=y)
+            log_rates = _centred(first, steps, partial(dist.Normal, scale=sd))
+            sample("y", law(lax.scan(day, recent, log_rates)[1]), obs=y)
 
     return _both(model)
 
@@ -96,13 +115,11 @@ def ricker(steps=200):
 
         if is_loop:
             sf.scan(step, 40.0, y)
-        else:  # centred, since the counts are large
-            logs = 4 + sample("x", dist.ImproperUniform(dist.constraints.real, (), (steps,)))
-            before = jnp.append(40.0, jnp.exp(logs[:-1]))
-            factor("moves", dist.Normal(expected(before), sd).log_prob(logs).sum())
+        else:
+            logs = _centred(np.log(40), steps, lambda x: dist.Normal(expected(jnp.exp(x)), sd), 4)
             _counts(logs, y)
 
-    return _both(model)
+    return _both(model, y=y)
 
 
 def jumps(steps=300):
@@ -120,10 +137,10 @@ def jumps(steps=300):
         if is_loop:
             sf.scan(step, 0.0, y)
         else:
-            shocks = _standard("x", steps, law=partial(dist.StudentT, 3))
-            sample("y", dist.Normal(sd * shocks.cumsum(), noise), obs=y)
+            levels = _centred(0.0, steps, partial(dist.StudentT, 3, scale=sd))
+            sample("y", dist.Normal(levels, noise), obs=y)
 
-    return _both(model)
+    return _both(model, y=y)
 
 
 def learners(steps=80, members=40):
@@ -193,7 +210,7 @@ def demand(steps=100, members=20):
         if not is_loop:
             _counts(starts + _walk("x", sd, steps, members) + slopes * prices, y)
 
-    return _both(model)
+    return _both(model, y=y, prices=prices)
 
 
 def drifting(steps=300, members=4):

@@ -1,6 +1,7 @@
 """CPU seconds to 400 effective samples on four chains. Run as a module, it is one fresh process.
 
-The process fits one data set from a cold start, and then a second of the same shape.
+The process fits one data set from a cold start, and then a second of the same shape. A sampler with
+a fixed number of draws may fall short of 400, and the time for the rest is then extrapolated.
 """
 
 import importlib
@@ -17,14 +18,14 @@ import numpy as np
 from numpyro.infer import MCMC, NUTS, init_to_uniform
 
 import scanflow as sf
-from benchmarks import agreement
+from benchmarks import agreement, stan
 from benchmarks.measures import show_seconds, three_digits
 from benchmarks.rows import Measure
 from scanflow._posterior.convergence import bulk_ess
 
 ENOUGH, CHAINS, SEEDS = 400, 4, 3
 WARMUP, DRAWS = 500, 250  # of each chain of stock NUTS
-OURS, ACCELERATED = "ours", "accelerated"  # by `sf.fit`, and by stock NUTS
+OURS, ACCELERATED, STAN = "ours", "accelerated", "Stan"  # by `sf.fit`, stock NUTS and CmdStan
 
 
 class Job(NamedTuple):
@@ -36,6 +37,46 @@ class Job(NamedTuple):
     init_strategy: Callable = init_to_uniform
 
 
+class Run(NamedTuple):
+    """`seconds` were measured, and `extrapolated` more would give the missing effective samples."""
+
+    seconds: float
+    draws: dict
+    extrapolated: float = 0.0
+    gradients: float | None = None
+
+
+class Wait(float):
+    """The median of the seeds' seconds, which prints with their range."""
+
+    def __new__(cls, runs):
+        totals = [measured + extrapolated for measured, extrapolated in runs]
+        wait = super().__new__(cls, np.median(totals))
+        notes = [" to ".join(map(three_digits, (min(totals), max(totals))))] * (len(runs) > 1)
+        if share := np.median([rest / (measured + rest) for measured, rest in runs]):
+            notes.append(f"{share:.0%} extrapolated")
+        wait.text = show_seconds(wait) + (f" ({'; '.join(notes)})" if notes else "")
+        return wait
+
+
+def _least_size(draws):
+    return min(bulk_ess(x).min() for x in draws.values())
+
+
+def _shortfall(draws):
+    """How many times as many draws again would give enough effective samples."""
+    return max(0.0, ENOUGH / float(_least_size(draws)) - 1)
+
+
+def _with_stan(job, seed):
+    """The second run is the first without its compilation."""
+    compiling, sampling, after_warmup, draws = stan.fit(
+        job.model, job.data[0], seed, CHAINS, WARMUP, DRAWS
+    )
+    rest = after_warmup * _shortfall(draws)
+    return Run(compiling + sampling, draws, rest), Run(sampling, draws, rest)
+
+
 def _with_fit(job, seed):
     for data in job.data:
         start = time.process_time()
@@ -43,7 +84,7 @@ def _with_fit(job, seed):
         if job.path:
             posterior.sample(jax.random.key(seed))[job.path]
         assert posterior.diagnostics.converged
-        yield time.process_time() - start, posterior._by_chain, None
+        yield Run(time.process_time() - start, posterior._by_chain)
 
 
 def _with_mcmc(job, seed):
@@ -67,13 +108,13 @@ def _with_mcmc(job, seed):
         steps = int(mcmc.get_extra_fields()["num_steps"].sum())
         runs.append((seconds, draws, data, mcmc.last_state, steps))
     for seconds, draws, data, last, steps in runs:
-        least = min(bulk_ess(x).min() for x in draws.values())
-        rest = _seconds_to_top_up(mcmc, least, data, last) if least < ENOUGH else 0
-        yield seconds + rest, draws, steps / least
+        shortfall = _shortfall(draws)
+        rest = shortfall and shortfall * _seconds_to_draw_again(mcmc, data, last)
+        yield Run(seconds, draws, rest, steps / float(_least_size(draws)))
 
 
-def _seconds_to_top_up(mcmc, least, data, last):
-    """What the missing effective samples would take, at the pace of the compiled sampler."""
+def _seconds_to_draw_again(mcmc, data, last):
+    """What as many draws again would take, at the pace of the compiled sampler."""
 
     def step(_, state):
         return mcmc.sampler.sample(state, (data,), {})
@@ -82,7 +123,7 @@ def _seconds_to_top_up(mcmc, least, data, last):
     state = jax.block_until_ready(run(jax.tree.map(lambda x: x[0], last)))
     start = time.process_time()
     jax.block_until_ready(run(state))
-    return (time.process_time() - start) * CHAINS * (ENOUGH / least - 1)
+    return (time.process_time() - start) * CHAINS
 
 
 def _measured(module, case, form, seed):
@@ -93,16 +134,20 @@ def _measured(module, case, form, seed):
     if form == ACCELERATED:
         job = job._replace(model=sf.accelerate(job.model, job.data[0]))
     preparing = time.process_time() - start
-    (cold, draws, gradients), *later = (_with_fit if form == OURS else _with_mcmc)(job, seed)
+    first, *later = {OURS: _with_fit, STAN: _with_stan}.get(form, _with_mcmc)(job, seed)
     estimates = {
         name: [
             x.mean((0, 1)).ravel().tolist(),
             np.ravel(x.std((0, 1)) / bulk_ess(x) ** 0.5).tolist(),
         ]
-        for name, x in draws.items()
+        for name, x in first.draws.items()
     }
-    seconds = {"cold": preparing + cold, "second": later and later[0][0]}
-    return seconds | {"gradients": gradients, "estimates": estimates}
+    return {
+        "cold": (preparing + first.seconds, first.extrapolated),
+        "second": later and (later[0].seconds, later[0].extrapolated),
+        "gradients": first.gradients,
+        "estimates": estimates,
+    }
 
 
 @cache
@@ -112,24 +157,25 @@ def _run(*arguments):
     return json.loads(subprocess.check_output(command))
 
 
-def _medians(field, contenders):
-    return np.median([[_run(*x, seed)[field] for x in contenders] for seed in range(SEEDS)], 0)
+def waits(contenders, field="cold", seeds=SEEDS):
+    runs = [[_run(*contender, seed)[field] for contender in contenders] for seed in range(seeds)]
+    return [Wait(own) for own in zip(*runs, strict=True)]
 
 
-def _once(contenders):
-    """With one seed, for peers that take minutes."""
-    return [_run(*contender, 0)["cold"] for contender in contenders]
-
-
-def _checked_once(contenders):
+def _checked_waits(contenders):
     runs = [_run(*contender, 0)["estimates"] for contender in contenders]
     names = sorted(set.intersection(*map(set, runs)))
     agreement.same_means([np.hstack([run[name] for name in names]) for run in runs])
-    return _once(contenders)
+    return waits(contenders)
 
 
-COLD, SECOND = (Measure(partial(_medians, x), show_seconds) for x in ("cold", "second"))
-ONCE, CHECKED_ONCE = (Measure(x, show_seconds) for x in (_once, _checked_once))
+def in_seconds(costs):
+    return Measure(costs, lambda wait: wait.text)
+
+
+COLD, CHECKED = in_seconds(waits), in_seconds(_checked_waits)
+SECOND = in_seconds(partial(waits, field="second"))
+ONCE = in_seconds(partial(waits, seeds=1))  # for peers that take minutes
 # A contender may be a number that stands for a target.
 GRADIENTS = Measure(
     lambda all_: [x if np.isscalar(x) else _run(*x, 0)["gradients"] for x in all_],

@@ -104,8 +104,8 @@ def rows(full):
         return
     for method in "sample", "replicate", "forecast", "log_likelihood":
         smaller = {
-            "a tenth of the steps": (method, 500, 1000),
-            "a tenth of the draws": (method, 5000, 100),
+            "scanflow at a tenth of the steps": (method, 500, 1000),
+            "scanflow at a tenth of the draws": (method, 5000, 100),
         }
         yield Row(
             f"posterior {method} 5000x1000",
@@ -117,5 +117,5 @@ def rows(full):
         "posterior memory log_likelihood rossi",
         PEAK,
         "log_likelihood",
-        {"twice the result and 500 MB": Peer(None, 1)},
+        {"a limit of twice the result and 500 MB": Peer(None, 1)},
     )

@@ -17,7 +17,7 @@ from benchmarks.cases import NUMPYRO, gradient, noise, simulation, unconstrained
 from benchmarks.program import Program
 from benchmarks.rows import Peer, Row
 
-PLAIN, MASKED, SEQUENTIAL = "the plain chain", "masked lax.scan", '"sequential"'
+PLAIN, MASKED, SEQUENTIAL = "scanflow on the plain HMM", "masked lax.scan", 'scanflow, "sequential"'
 SUMMED = {"enumerate": "parallel"}
 
 
@@ -140,7 +140,7 @@ def _bare_while_row():
         "memory while_loop 10^8",
         measures.TEMPORARY_MEMORY,
         ours,
-        {"itself at 10^3": Peer(peer, 1.5)},
+        {"scanflow at 10^3": Peer(peer, 1.5)},
     )
 
 

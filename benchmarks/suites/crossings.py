@@ -70,9 +70,9 @@ def _gradient(features, length, strategy="auto"):
 def rows(full):
     for features in combinations(FEATURES, 2) if full else ():
         name, long = "+".join(features), _gradient(features, 10 * LENGTH)
-        short = {"a tenth of the length": Peer(_gradient(features, LENGTH), 15)}
+        short = {"scanflow at a tenth of the length": Peer(_gradient(features, LENGTH), 15)}
         peers = short | {
-            '"sequential"': Peer(_gradient(features, 10 * LENGTH, "sequential"), 1 / 0.9)
+            'scanflow, "sequential"': Peer(_gradient(features, 10 * LENGTH, "sequential"), 1 / 0.9)
         }
         yield Row(f"crossing time {name}", measures.UNCHECKED_TIME, long, peers)
         yield Row(f"crossing memory {name}", measures.TEMPORARY_MEMORY, long, short)

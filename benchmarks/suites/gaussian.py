@@ -1,14 +1,18 @@
-"""Linear-Gaussian chains, written naively and integrated out, beside dynamax's Kalman filter."""
+"""Linear-Gaussian chains, written naively and integrated out, beside two Kalman filters.
+
+One is dynamax's. The other is the short filter that an expert would write for the model at hand.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax import lax
 from numpyro import factor, plate, sample
 
 import scanflow as sf
 from benchmarks import measures
-from benchmarks.cases import gradient, noise, unconstrained_point
+from benchmarks.cases import BY_HAND, gradient, noise, unconstrained_point
 from benchmarks.program import Program
 from benchmarks.rows import Peer, Row
 
@@ -34,6 +38,18 @@ def kalman(y, matrix, shocks, loadings, noises):
         ),
     )
     return dynamax.lgssm_filter(parameters, jnp.asarray(y)).marginal_loglik
+
+
+def level_filter(y, shock, error):
+    """The local level's Kalman filter, from a level of 0."""
+
+    def step(state, y_t):
+        mean, variance = state[0], state[1] + shock**2
+        gain = variance / (variance + error**2)
+        return (mean + gain * (y_t - mean), gain * error**2), (mean, variance + error**2)
+
+    means, variances = lax.scan(step, (jnp.zeros_like(shock),) * 2, y)[1]
+    factor("y", dist.Normal(means, jnp.sqrt(variances)).log_prob(y).sum())
 
 
 def _scales(*counts):
@@ -67,7 +83,10 @@ def local_level(length, *members):
             jax.vmap(one)(y.T, *(x[:, None] for x in scales)).sum() if members else one(y, *scales),
         )
 
-    return ours, peer, unconstrained_point(sd0=(count,), sd1=(count,))
+    def by_hand():
+        level_filter(y, *(x.reshape(members) for x in _scales(count, count)))
+
+    return ours, peer, by_hand, unconstrained_point(sd0=(count,), sd1=(count,))
 
 
 def structural(length):
@@ -93,7 +112,21 @@ def structural(length):
         shocks, error = _scales(3, 1)
         factor("y", kalman(y[:, None], matrix, jnp.pad(shocks, (0, 10)), loadings, error))
 
-    return ours, peer, unconstrained_point(sd0=(3,), sd1=(1,))
+    def by_hand():
+        shocks, (error,) = _scales(3, 1)
+        added, loading = jnp.diag(jnp.pad(shocks**2, (0, 10))), np.float32(loadings[0])
+
+        def step(state, y_t):
+            mean, covariance = matrix @ state[0], matrix @ state[1] @ matrix.T + added
+            cross = covariance @ loading
+            expected, variance = loading @ mean, loading @ cross + error**2
+            mean += cross * (y_t - expected) / variance
+            return (mean, covariance - jnp.outer(cross, cross) / variance), (expected, variance)
+
+        means, variances = lax.scan(step, (jnp.zeros(13), jnp.zeros((13, 13))), y)[1]
+        factor("y", dist.Normal(means, jnp.sqrt(variances)).log_prob(y).sum())
+
+    return ours, peer, by_hand, unconstrained_point(sd0=(3,), sd1=(1,))
 
 
 def factors(length, series=30, count=3):
@@ -122,7 +155,34 @@ def factors(length, series=30, count=3):
         loadings, memory, errors = prior()
         factor("y", kalman(y, jnp.diag(memory), jnp.ones(count), loadings, errors))
 
-    return ours, peer, unconstrained_point(loadings=(series, count), memory=(count,), sd0=(series,))
+    def by_hand():
+        """The series are first collapsed to as many as there are factors."""
+        loadings, memory, errors = prior()
+        basis, small = jnp.linalg.qr(loadings / errors[:, None])
+        collapsed = y / errors @ basis
+        rest = dist.Normal(0, errors).log_prob(y).sum() - dist.Normal().log_prob(collapsed).sum()
+
+        def step(state, y_t):
+            mean, covariance = (
+                memory * state[0],
+                jnp.outer(memory, memory) * state[1] + jnp.eye(count),
+            )
+            predictions = []
+            for loading, entry in zip(small, y_t, strict=True):
+                cross = covariance @ loading
+                expected, variance = loading @ mean, loading @ cross + 1
+                mean += cross * (entry - expected) / variance
+                covariance -= jnp.outer(cross, cross) / variance
+                predictions.append((expected, variance))
+            return (mean, covariance), jnp.array(predictions).T
+
+        found = lax.scan(step, (jnp.zeros(count), jnp.zeros((count, count))), collapsed)[1]
+        factor(
+            "y", rest + dist.Normal(found[:, 0], jnp.sqrt(found[:, 1])).log_prob(collapsed).sum()
+        )
+
+    point = unconstrained_point(loadings=(series, count), memory=(count,), sd0=(series,))
+    return ours, peer, by_hand, point
 
 
 def accelerated_gradient(model, point):
@@ -148,13 +208,16 @@ CASES = {
 
 
 def rows(full):
-    for name, ((ours, peer, point), target) in CASES.items():
-        peers = {DYNAMAX: Peer(gradient(peer, point), target)}
+    for name, ((ours, peer, by_hand, point), target) in CASES.items():
+        peers = {
+            DYNAMAX: Peer(gradient(peer, point), target),
+            BY_HAND: Peer(gradient(by_hand, point)),
+        }
         yield Row(
             f"gradient kalman {name}", measures.TIME, accelerated_gradient(ours, point), peers
         )
     for make in (local_level, structural) if full else ():
-        long, short = (accelerated_gradient(*make(length)[::2]) for length in (10_000, 1000))
-        peers = {"itself at 1000": Peer(short, 15)}
+        long, short = (accelerated_gradient(*make(length)[::3]) for length in (10_000, 1000))
+        peers = {"scanflow at 1000": Peer(short, 15)}
         yield Row(f"scaling time kalman {make.__name__}", measures.UNCHECKED_TIME, long, peers)
         yield Row(f"scaling memory kalman {make.__name__}", measures.TEMPORARY_MEMORY, long, peers)

@@ -162,9 +162,12 @@ def rows(full):
         for clock in "cpu", "wall":
             measure = Measure(partial(_beside_the_fit, clock), show_seconds)
             yield Row(
-                f"after-a-fit {task} {clock}", measure, task, {"a cold fit": Peer(None, target)}
+                f"after-a-fit {task} {clock}",
+                measure,
+                task,
+                {"scanflow's cold fit": Peer(None, target)},
             )
-        yield Row(f"after-a-fit {task} memory", PEAK, task, {"the limit": Peer(2e9, 1)})
+        yield Row(f"after-a-fit {task} memory", PEAK, task, {"a fixed limit": Peer(2e9, 1)})
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def rows(full):
         yield Row(f"compile {case.name}", measures.COMPILE_TIME, ours, untargeted)
         peers = {DYNAMAX: Peer(dynamax, MEMORY_VERSUS_HAND)}
         yield Row(f"memory {case.name}", measures.TEMPORARY_MEMORY, ours, peers)
-    peers = {"itself at k=16": Peer(our_gradients[16], MEMORY_FOR_FOUR_TIMES_THE_STATES)}
+    peers = {"scanflow at k=16": Peer(our_gradients[16], MEMORY_FOR_FOUR_TIMES_THE_STATES)}
     name = f"memory scaling {cases[64].name}"
     yield Row(name, measures.TEMPORARY_MEMORY, our_gradients[64], peers)
     yield from (cases[states].simulation_row() for states in (2, 64))

@@ -1,4 +1,4 @@
-"""Panels with a tenth of their entries live, beside the long table by hand."""
+"""Panels with a tenth of their entries live, beside the long table of those entries."""
 
 from functools import partial
 
@@ -108,29 +108,34 @@ def _summed(model, point):
 
 
 def _cases():
+    """Each ends with its peer's name and program."""
     point = unconstrained_point(weight=(), scale=(), own=(MEMBERS,))
     packed, white = (point | {name: 0.3 * noise(len(LONG))} for name in ("x_packed", "x_white"))
     integrated = partial(_latent, method="marginalize", law=dist.Normal)
     whitened = partial(_latent, method="whiten")
-    yield "regression", _regression, 0.0, gradient, point, gradient(_long_regression, point)
-    yield "recurrence", _recurrence, 0.0, gradient, point, gradient(_long_recurrence, point)
-    yield "latent", _latent, 0.0, accelerated_gradient, packed, gradient(_long_latent, packed)
+    for name, step, make, at, by_hand in [
+        ("regression", _regression, gradient, point, _long_regression),
+        ("recurrence", _recurrence, gradient, point, _long_recurrence),
+        ("latent", _latent, accelerated_gradient, packed, _long_latent),
+    ]:
+        yield name, step, 0.0, make, at, "the long table by hand", gradient(by_hand, at)
     for name, step, start, make, at in [
         ("marginalised", integrated, 0.0, accelerated_gradient, point),
         ("whitened", whitened, 0.0, accelerated_gradient, white),
         ("summed", _hidden, 0, _summed, point),
     ]:
-        yield name, step, start, make, at, make(partial(_long_scan, step, start), at)
+        peer = make(partial(_long_scan, step, start), at)
+        yield name, step, start, make, at, "scanflow on the long table", peer
 
 
 def rows(full):
-    for name, step, start, make, point, by_hand in _cases():
+    for name, step, start, make, point, label, peer in _cases():
         # Coordinates come in the order of the site's own axes, so only the map's are the table's.
         for layout in ("plate", "map"):
             is_same = name != "whitened" and (layout == "map" or name != "latent")
             ours, peers = (
                 make(partial(_panel, step, layout, start), point),
-                {"the long table": Peer(by_hand, 1.5)},
+                {label: Peer(peer, 1.5)},
             )
             title = f"sparse-panel {name} {layout} {LENGTH}x{MEMBERS}"
             yield Row(

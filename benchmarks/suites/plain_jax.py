@@ -61,7 +61,7 @@ def _pipeline_rows(kind, transform):
         inputs = matrix, failing_stage
         peers = {"nested lax.cond": Peer(nested.at(inputs), PIPELINE_VERSUS_NESTED_COND)}
         yield Row(f"{kind} early_return {label}", measures.TIME, ours.at(inputs), peers)
-    peers = {"itself with no return": Peer(ours, RETURN_VERSUS_RUNNING_ON)}
+    peers = {"scanflow with no return": Peer(ours, RETURN_VERSUS_RUNNING_ON)}
     name = f"{kind} early_return skips-work"
     yield Row(name, measures.UNCHECKED_TIME, ours.at((matrix, 1)), peers)
 

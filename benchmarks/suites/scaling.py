@@ -56,5 +56,5 @@ def rows(full):
     short = _programs(SHORT)
     for task, program in _programs(LONG).items():
         for quantity, (measure, target) in TARGETS.items():
-            peers = {f"itself at {SHORT}": Peer(short[task], target)}
+            peers = {f"scanflow at {SHORT}": Peer(short[task], target)}
             yield Row(f"{quantity} scaling {task} {LONG}", measure, program, peers)

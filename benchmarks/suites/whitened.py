@@ -230,6 +230,6 @@ def rows(full):
         peers = {label: Peer((case, form), ratio) for label, form in FORMS.items()}
         yield Row(f"sampling {case}", RATE, ours, peers)
         peers = {label: Peer((case, form)) for label, form in FORMS.items()}
-        peers |= {"the target": Peer(most_gradients, 1)} if most_gradients else {}
+        peers |= {"a fixed limit": Peer(most_gradients, 1)} if most_gradients else {}
         yield Row(f"gradients-per-sample {case}", GRADIENTS, ours, peers)
-        yield Row(f"accelerate {case}", PREPARING, ours, {"the target": Peer(5, 1)})
+        yield Row(f"accelerate {case}", PREPARING, ours, {"a fixed limit": Peer(5, 1)})

@@ -3,13 +3,15 @@
 from functools import partial
 
 import numpy as np
+import numpyro.distributions as dist
+from numpyro import sample
 from numpyro.infer import init_to_median
 
 from benchmarks import whole_fit
 from benchmarks.cases import BY_HAND, NUMPYRO
 from benchmarks.rows import Peer, Row
 from benchmarks.suites import hidden_markov, ragged, whitened
-from benchmarks.suites.gaussian import DYNAMAX
+from benchmarks.suites.gaussian import DYNAMAX, level_filter
 from benchmarks.whole_fit import OURS, Job
 
 CENTRED, NON_CENTRED = whitened.FORMS
@@ -17,12 +19,17 @@ MEASURES = {"whole": (whole_fit.COLD, 2.5), "second": (whole_fit.SECOND, 10)}
 # For a series, the better of the two forms; the `sampling` rows have both. NumPyro's scan takes
 # minutes for the hidden Markov model.
 PEERS = {
-    "nile": (NON_CENTRED,),
+    "nile": (NON_CENTRED, BY_HAND),
     "walk-counts-1000": (CENTRED,),
     "sp500": (NON_CENTRED,),
     "hmm": (DYNAMAX,),
     "rossi": (NUMPYRO, BY_HAND),
 }
+
+
+def _filtered_nile(y):
+    mean, sd = sample("mean", dist.Normal(1000, 200)), sample("sd", dist.HalfNormal(100))
+    level_filter(y - mean, sd, sample("noise", dist.HalfNormal(300)))
 
 
 def job(case, form):
@@ -40,6 +47,8 @@ def job(case, form):
         )
     written = whitened.CASES[case][0]()
     data = written.keywords["y"], written.keywords["y"][::-1]
+    if (case, form) == ("nile", BY_HAND):
+        return Job(_filtered_nile, data)
     written = partial(written, whitened.FORMS.get(form, form))
     return Job(lambda y: written(y=y), data, "x" if form != OURS or case == "nile" else None)
 

@@ -291,9 +291,9 @@ def test_a_curvature_that_overflows_is_no_failure():
 def test_the_search_takes_no_more_gradients_for_a_larger_panel(monkeypatch):
     runs, run = [], Energy._run
     monkeypatch.setattr(Energy, "_run", lambda *args: runs.append(0) or run(*args))
-    sf.accelerate(everyday.demand(20, 8)[0])
+    sf.accelerate(everyday.demand(20, 8).loop)
     few = len(runs)
-    sf.accelerate(everyday.demand(100, 40)[0])
+    sf.accelerate(everyday.demand(100, 40).loop)
     assert len(runs) - few < 2 * few
 
 
@@ -313,7 +313,7 @@ SMALL = {
 @pytest.mark.parametrize("job", everyday.JOBS)
 def test_an_everyday_job_takes_few_gradients_for_an_effective_sample(job, optimised):
     mcmc = fit(
-        infer.NUTS(sf.accelerate(everyday.JOBS[job](*SMALL[job])[0])), extra_fields=["num_steps"]
+        infer.NUTS(sf.accelerate(everyday.JOBS[job](*SMALL[job]).loop)), extra_fields=["num_steps"]
     )
     draws = [np.asarray(x)[None] for n, x in mcmc.get_samples().items() if not n.startswith("x")]
     least = min(effective_sample_size(x).min() for x in draws)

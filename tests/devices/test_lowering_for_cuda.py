@@ -69,7 +69,7 @@ def lower_the_sampler(model, monkeypatch, **options):
 @pytest.mark.every_case
 @pytest.mark.parametrize("job", everyday.JOBS)
 def test_the_sampler_of_an_everyday_job(job, accelerator, monkeypatch):
-    loop, _ = everyday.JOBS[job]()
+    loop = everyday.JOBS[job]().loop
     lower_the_sampler(loop, monkeypatch, accelerate=job in ("jumps", "learners"))
 
 
