@@ -6,7 +6,7 @@ WORKERS ?= 2
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest --numprocesses $(WORKERS) --dist worksteal --compile-quickly
 
-.PHONY: demo test test-core test-long bench gpu lint
+.PHONY: demo test test-core test-long bench gpu docs lint
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-examples
@@ -29,6 +29,9 @@ gpu:
 	if $(PYTHON) -c "import scanflow" 2>/dev/null; then python=$(PYTHON); \
 	else $(MAKE) $(VENV)/installed-plot && python=$(RUN); fi && \
 	$$python -m benchmarks.gpu build/gpu.md
+
+docs: $(VENV)/installed-notebooks
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(RUN) docs/build.py
 
 lint: $(VENV)/installed-lint
 	$(RUN) -m ruff check .

@@ -19,7 +19,7 @@ from numpyro.infer import MCMC, NUTS, init_to_uniform
 
 import scanflow as sf
 from benchmarks import agreement, stan
-from benchmarks.measures import show_seconds, three_digits
+from benchmarks.measures import three_digits
 from benchmarks.rows import Measure
 from scanflow._posterior.convergence import bulk_ess
 
@@ -55,7 +55,7 @@ class Wait(float):
         notes = [" to ".join(map(three_digits, (min(totals), max(totals))))] * (len(runs) > 1)
         if share := np.median([rest / (measured + rest) for measured, rest in runs]):
             notes.append(f"{share:.0%} extrapolated")
-        wait.text = show_seconds(wait) + (f" ({'; '.join(notes)})" if notes else "")
+        wait.text = f"{three_digits(wait)} s" + (f" ({'; '.join(notes)})" if notes else "")
         return wait
 
 

@@ -4,7 +4,6 @@ A bird enters the loop when it is marked and leaves it when it dies. Nobody sees
 exit depends on a hidden state. NUTS sums that out, and `sf.smooth` says who may still be alive.
 """
 
-import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -70,7 +69,7 @@ def main(args):
     print("Simulated with", TRUTH)
     posterior = sf.fit(args.seed, model, sightings)
     print(posterior.summary())
-    draws = posterior.sample(jax.random.key(args.seed))
+    draws = posterior.sample(args.seed)
 
     posterior_mean = {name: draws[name].mean() for name in TRUTH}
     chance_alive = sf.smooth(model, posterior_mean, sightings)["alive"][..., 1]

@@ -4,7 +4,6 @@ The step samples a discrete regime, which NUTS sums out. Afterwards `sf.viterbi`
 `sf.Posterior` recover the regimes from the same model.
 """
 
-import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -54,7 +53,7 @@ def main(args):
     posterior = sf.fit(args.seed, model, waits)
     print(posterior.summary())
 
-    draws = posterior.sample(jax.random.key(args.seed))
+    draws = posterior.sample(args.seed)
     posterior_mean = {name: draws[name].data.mean(0) for name in ["transition", "mean", "sd"]}
     best_path = sf.viterbi(model, posterior_mean, waits)["regime"]
     print(f"Short waits on the most probable path: {(best_path == 0).sum()} of {len(waits)}")

@@ -4,7 +4,6 @@ The river's level is a random walk, which `sf.fit` integrates out, so NUTS sees 
 numbers. The forecast brings the level back, fills the gaps and goes on past the last year.
 """
 
-import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
@@ -53,7 +52,7 @@ def main(args):
     print(posterior.summary())
 
     longer = np.r_[record, np.full(HORIZON, np.nan)]
-    forecast = posterior.forecast(jax.random.key(args.seed), longer)
+    forecast = posterior.forecast(args.seed, longer)
     low, high = np.quantile(forecast["flow"].data[:, : len(years)], [0.05, 0.95], axis=0)
     covered = ((low < flows) & (flows < high))[~gauged]
     print(f"Held-out years inside their 90% interval: {covered.sum()} of {covered.size}")

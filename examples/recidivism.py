@@ -5,7 +5,6 @@ NaNs that pad the records after that never reach the density or its gradient. Th
 fitted also simulates the survival curves, employment included.
 """
 
-import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -91,7 +90,7 @@ def main(args):
     posterior = sf.fit(args.seed, model, *data)
     print(posterior.summary())
 
-    replicates = posterior.replicate(jax.random.key(args.seed))["arrest"]
+    replicates = posterior.replicate(args.seed)["arrest"]
     print(
         f"Arrests: {np.nansum(arrests):.0f} observed, {replicates.sum((1, 2)).mean():.0f} "
         "replicated"

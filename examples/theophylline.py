@@ -5,7 +5,6 @@ Samples are unevenly spaced, and each person has rates of their own. Given those
 is a linear-Gaussian chain, which `sf.fit` finds and integrates out.
 """
 
-import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
@@ -71,8 +70,7 @@ def main(args):
 
     later = np.tile(LATER_HOURS, (len(doses), 1))
     hours, readings = np.c_[hours, later], np.c_[readings, np.nan * later]
-    key = jax.random.key(args.seed)
-    forecast = posterior.forecast(key, doses, hours, readings)
+    forecast = posterior.forecast(args.seed, doses, hours, readings)
     save(plot_people(hours, readings, forecast["blood"]), args.figure)
 
 

@@ -47,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
             if seen[item.function] > marker.args[0]:
                 item.add_marker("slow")
     yield  # pytest selects by marker here
+    # JAX's caches are cleared at each change to 64 bits, so those tests come first.
+    items.sort(key=lambda item: "float64" not in item.fixturenames)
     if most := config.getoption("most_cases"):
         cases, dropped = defaultdict(list), []
         for item in items:

@@ -6,6 +6,7 @@ import pkgutil
 import re
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
 
 import scanflow
@@ -36,7 +37,24 @@ PAGES = [
     page
     for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
     if "```python" in page.read_text(encoding="utf-8")
+    and page.name != "tutorial.md"  # Its blocks run as the cells of its notebook.
 ]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        text = PYTHON_BLOCK.sub("", page.read_text(encoding="utf-8"))
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
 
 
 @pytest.mark.slow_after(1)  # the README comes first
@@ -48,6 +66,7 @@ def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch, optimised):
     namespace = {"__name__": "__main__"}
     for block in blocks:
         exec(block, namespace)
+    plt.close("all")
 
 
 @pytest.mark.parametrize("docstring", list(docstrings_with_examples()), ids=lambda test: test.name)

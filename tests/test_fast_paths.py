@@ -277,6 +277,7 @@ def test_a_hidden_chain_keeps_no_buffer_in_the_loop(method, reverse):
     assert_allclose(added, jax.value_and_grad(by_hand)(0.3), rtol=1e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("transitions", [[[0.7, 0.3], [0.4, 0.6]], [[0.7, 0.3], [0.0, 1.0]]])
 def test_a_hidden_chain_needs_no_loop_on_an_accelerator(transitions, accelerator):
     transitions, y = jnp.array(transitions), Y[:, 0]

@@ -153,7 +153,8 @@ CASES = {
 }
 
 
-@pytest.mark.slow_after(3)
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_density_is_the_models_times_the_jacobian(case, float64):
     model, choice = CASES[case]
@@ -233,6 +234,7 @@ def test_a_scale_or_a_mask_that_accelerate_did_not_see_is_refused(fast_effects):
         log_density(sf.accelerate(masked, True), (some,), {}, point)
 
 
+@pytest.mark.slow
 def test_sites_that_cannot_have_coordinates_leave_the_others_theirs():
     def model():
         effects()

@@ -109,7 +109,7 @@ def assert_density_and_gradient(chain, q, r):
     assert_allclose(gradient, slopes, rtol=0.01, atol=0.05)
 
 
-@pytest.mark.slow_after(4)
+@pytest.mark.slow
 @pytest.mark.parametrize("by_depth", [False, True], ids=["in_order", "by_depth"])
 @pytest.mark.parametrize("name", ["walk", "trend", "reverting", "offset", "two gauges", "lags"])
 def test_a_level_of_a_million(name, by_depth):
@@ -117,20 +117,21 @@ def test_a_level_of_a_million(name, by_depth):
         assert_density_and_gradient(at_level(CHAINS[name], 1e6), 1.0, 1.5)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("factor", [0.4, 2])
 def test_on_both_sides_of_the_level_at_which_it_recentres(factor):
     level = factor * tuning().largest_rounding / np.finfo("f4").eps / 2
     assert_density_and_gradient(at_level(CHAINS["walk"], level), 1.0, 1.0)
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("q", "r"), [(40.0, 1e-4), (1e-4, 40.0), (1.0, 1e-4)])
 @pytest.mark.parametrize("name", ["walk", "reverting", "lags"])
 def test_a_noise_that_vanishes(name, q, r):
     assert_density_and_gradient(at_level(CHAINS[name], 1e3), q, r)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["walk", "lags"])
 def test_questions_at_a_high_level(name):
     chain = at_level(CHAINS[name], 1e6)
@@ -178,6 +179,7 @@ def test_an_invalid_scale_has_no_density(scales):
     assert not np.isfinite(jax.jit(lambda *x: log_density(fast, x, {}, {})[0])(*scales))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("wide", [1, 100, 3000])
 def test_a_last_state_keeps_a_narrow_direction_beside_a_wide_one(wide):
     """Only the sum of two walks is observed, so their difference stays as wide as its prior."""

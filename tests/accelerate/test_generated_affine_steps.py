@@ -103,6 +103,7 @@ class AffineProgram:
         self(Normals(), numpyro.sample("scale", dist.Exponential().mask(False)))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("seed", range(8 * ROUNDS))
 def test_density_and_its_derivatives(seed, float64):
     program = AffineProgram(seed)

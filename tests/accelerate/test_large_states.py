@@ -37,12 +37,14 @@ def fast():
         return pickle.loads(pickle.dumps(sf.accelerate(model)))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("threshold", SMALL)
 def test_a_state_below_either_threshold_is_integrated_out(threshold):
     with tuned(**SMALL | {threshold: SMALL[threshold] + 1}):
         assert "x: marginalize" in str(sf.explain(sf.accelerate(model)))
 
 
+@pytest.mark.slow
 def test_a_sampled_state_is_still_smoothed_and_scored_exactly(fast):
     text, dense = str(sf.explain(fast)), Dense(seasons, 0.4)
     assert "x: whiten" in text and "its state has size 3" in text and "would take longer" in text

@@ -77,7 +77,7 @@ def test_the_work_is_p_log_p_and_few_beliefs_are_held(count, event_size):
     assert max(var.aval.size for x in found for var in x.outvars) <= belief_size * levels
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("count", "noise"), [(7, 0.5), (9, 1e-4), (8, 0.5), (33, 1e-4)])
 def test_a_panel_that_shares_one_state(count, noise):
     """Only the first series may be precise, so the rest know far less than it does."""

@@ -194,6 +194,8 @@ def test_away_from_the_cpu_there_is_no_loop(accelerator):
     assert not loop_lengths(gradient, outside="cond")  # a loop is only the fallback
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 def test_nuts_and_everything_after_it(optimised):
     def record(m, last, levels):
         deterministic("exponentials", jnp.exp(levels))
@@ -299,6 +301,7 @@ def test_a_last_state_that_a_later_site_reads(float64):
     assert_allclose(np.average(paths, 0, weights), means, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", [np.r_[Y, 1.0], Y + 1], ids=["longer", "changed"])
 def test_draws_of_a_last_state_belong_to_their_data(other):
     def end(m, last, _):

@@ -107,6 +107,8 @@ def start_of(fast, strategy, y=COUNTS):
     return info.postprocess_fn(info.param_info.z)
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "expected", "tolerance"),
     [
@@ -160,7 +162,8 @@ MOVES = {
 }
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
 def test_accelerate_fits_whatever_nuts_can(move):
     fast = sf.accelerate(counts, COUNTS, move)

@@ -99,6 +99,8 @@ MODELS = {
 }
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.parametrize("case", MODELS)
 def test_the_density_is_the_models_times_the_jacobian(case, float64):
     method, model = MODELS[case]

@@ -5,6 +5,8 @@ import pytest
 from artifacts.commands import ROOT
 from nbclient import NotebookClient
 
+from docs import build
+
 pytestmark = pytest.mark.artifacts
 
 
@@ -25,6 +27,18 @@ def count_figures(notebook):
 def test_stored_outputs_come_from_one_run_in_order(notebook):
     counts = [cell.execution_count for cell in code_cells(notebook)]
     assert counts == list(range(1, len(counts) + 1))
+
+
+def test_stored_outputs_hold_no_warning(notebook):
+    outputs = [output for cell in code_cells(notebook) for output in cell.outputs]
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+
+
+def test_the_tutorials_notebook_is_made_from_its_page():
+    stored = nbformat.read(build.TUTORIAL, as_version=4).cells
+    assert [cell.source for cell in stored] == [cell.source for cell in build.tutorial_cells()]
+    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    assert sum(cell.cell_type == "code" for cell in stored) == page.count("```python")
 
 
 def test_notebook_runs_and_draws_its_figures(notebook, tmp_path):

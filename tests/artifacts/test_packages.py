@@ -11,13 +11,22 @@ from artifacts.commands import ROOT, run
 pytestmark = pytest.mark.artifacts
 
 README_MODEL = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-HIDE_ARVIZ = "import sys; sys.modules.update(arviz=None, arviz_base=None, xarray=None)\n"
-AFTERWARDS = """
+BEFORE_PLOT, _, PLOT = README_MODEL.strip().rpartition("\n")
+HIDE_OPTIONAL = """
+import sys
+sys.modules.update(dict.fromkeys(["arviz", "arviz_base", "xarray", "matplotlib", "pandas"]))
+"""
+AFTERWARDS = f"""
+print(forecast["level"].mean(0)[-1])
 print(sf.__file__)
-try:
-    print(posterior.to_arviz(jax.random.key(2)).log_likelihood["y"].shape[::2])
-except ImportError as error:
-    print(error)
+for call in (
+    lambda: len({PLOT}.lines),
+    lambda: posterior.to_arviz(2).log_likelihood["y"].shape[::2],
+):
+    try:
+        print(call())
+    except ImportError as error:
+        print(error)
 """
 
 
@@ -52,15 +61,25 @@ def test_the_whole_package_is_installed_and_nothing_else(kind, install, sources,
     assert {path.name.split("-")[0] for path in tmp_path.iterdir()} == {"scanflow"}
 
 
-@pytest.mark.parametrize("has_arviz", [True, False])
+def expected_last_level():
+    """The README's model is jointly normal, so condition the 15th level on the data."""
+    y = eval(re.search(r"^y = (.*)", README_MODEL, re.M)[1])
+    steps, seen = np.arange(1, 16), np.flatnonzero(~np.isnan(y))
+    levels = np.outer(steps, steps) + 0.3**2 * np.minimum.outer(steps, steps)
+    data = levels[np.ix_(seen, seen)] + 0.2**2 * np.eye(len(seen))
+    return levels[-1, seen] @ np.linalg.solve(data, y[seen])
+
+
+@pytest.mark.parametrize("has_optional", [True, False])
 @pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_the_readme_model_runs_outside_the_checkout(kind, has_arviz, install, tmp_path):
+def test_the_readme_model_runs_outside_the_checkout(kind, has_optional, install, tmp_path):
     install(kind)
-    program = ("" if has_arviz else HIDE_ARVIZ) + README_MODEL + AFTERWARDS
-    *_, forecast, location, last = run(sys.executable, "-c", program, cwd=tmp_path).splitlines()
+    program = ("" if has_optional else HIDE_OPTIONAL) + BEFORE_PLOT + AFTERWARDS
+    level, location, plot, arviz = run(sys.executable, "-c", program, cwd=tmp_path).splitlines()
 
     assert Path(location).parent.samefile(tmp_path / "scanflow")
-    # Each series goes on from its last value, at the pace of both together: 5.4 in 12 steps.
-    expected = np.array([4.5, 0.8]) + 5.4 / 12 * np.array([4, 8])
-    assert np.array(forecast.strip("[]").split(), float) == pytest.approx(expected, abs=0.3)
-    assert last == "(4, 10)" if has_arviz else "pip install arviz" in last
+    assert float(level) == pytest.approx(expected_last_level(), abs=0.15)
+    if has_optional:
+        assert (plot, arviz) == ("2", "(4, 7)")
+    else:
+        assert "pip install matplotlib" in plot and "pip install arviz" in arviz

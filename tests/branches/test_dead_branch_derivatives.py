@@ -114,7 +114,7 @@ def derivatives(f, x):
     return jnp.stack([g(x) for g in (f, *first, backward(first[0]), forward(first[0]))])
 
 
-@pytest.mark.slow_after(6)
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("batching", BATCHINGS)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_two_orders_in_both_modes(program, batching):

@@ -191,6 +191,7 @@ def as_table(sites):
     return np.stack([sites[name].filled(np.nan) for name in "ab"], -1)
 
 
+@pytest.mark.slow_after(1)
 def test_the_density_is_the_evidence(kind, model):
     if kind == "discrete":
         found = funsor.log_density(funsor.enum(funsor.config_enumerate(model), -1), (), {}, {})[0]
@@ -199,6 +200,7 @@ def test_the_density_is_the_evidence(kind, model):
     assert_allclose(found, oracle_of(kind).log_evidence(ALL), rtol=1e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("query", [sf.filter, sf.smooth])
 def test_filtering_and_smoothing(kind, model, query):
     oracle, found = oracle_of(kind), query(model, {})["x"]
@@ -208,12 +210,14 @@ def test_filtering_and_smoothing(kind, model, query):
     assert_allclose(np.transpose(found), list(map(oracle.moments, oracle.x, given)), rtol=1e-3)
 
 
+@pytest.mark.slow_after(1)
 def test_the_most_probable_path(kind, model):
     oracle = oracle_of(kind)
     expected = oracle.x.reshape(3, -1)[:, oracle.joint(ALL).argmax()]
     assert_allclose(sf.viterbi(model, {})["x"], expected, atol=0.04)  # the grids' spacing
 
 
+@pytest.mark.slow
 def test_paths_are_drawn_jointly_from_the_posterior(kind, model):
     oracle, paths = oracle_of(kind), posterior_of(model, DRAWS).sample(KEY)["x"].T
     for found, value in [*zip(paths, oracle.x, strict=True), (paths.prod(0), oracle.x.prod(0))]:
@@ -221,6 +225,7 @@ def test_paths_are_drawn_jointly_from_the_posterior(kind, model):
         assert abs(found.mean() - mean) < 4 * np.sqrt(variance / DRAWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["past", "others"])
 def test_pointwise_likelihoods(kind, model, given):
     oracle, found = oracle_of(kind), as_table(posterior_of(model).log_likelihood(given=given))[0]
@@ -229,6 +234,7 @@ def test_pointwise_likelihoods(kind, model, given):
     assert_allclose(found, np.where(SEEN, np.reshape(expected, Y.shape), np.nan), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_one_step_draws(kind, model):
     oracle = oracle_of(kind)
     draws = as_table(posterior_of(model, DRAWS).replicate(KEY, one_step=True)).reshape(DRAWS, -1)

@@ -69,13 +69,12 @@ def test_other_handlers_give_other_traces():
     assert (densities(handlers.seed(rng_seed=0)) != densities(handlers.seed(rng_seed=1))).all()
 
 
-def test_the_cache_is_bounded_and_holds_no_arrays_or_tracers(monkeypatch):
+def test_the_cache_is_bounded_and_holds_no_arrays_or_tracers(monkeypatch, checking_leaks):
     monkeypatch.setattr(compiled, "MOST_PROGRAMS", 2)
     monkeypatch.setattr(compiled, "_programs", type(compiled._programs)())
     weights = jnp.ones(2)
     for power in 1, 2, 3:
-        with jax.checking_leaks():
-            jax.grad(lambda a, w=weights, k=power: total(lambda x: (a * w * x**k).sum()))(1.0)
+        jax.grad(lambda a, w=weights, k=power: total(lambda x: (a * w * x**k).sum()))(1.0)
     alive = weakref.ref(weights)
     del weights
     gc.collect()

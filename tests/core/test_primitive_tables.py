@@ -214,6 +214,8 @@ def without_keeping_the_programs():
     jax.clear_caches()
 
 
+@pytest.mark.every_version
+@pytest.mark.slow_after(6)
 @pytest.mark.every_case
 @pytest.mark.parametrize("call", CALLS)
 def test_what_the_tables_say_holds_in_jax(call):

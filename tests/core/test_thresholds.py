@@ -213,6 +213,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow_after(4)
 @pytest.mark.parametrize(
     ("name", "off", "function", "work", "others"), CASES, ids=[x[0] for x in CASES]
 )

@@ -71,12 +71,14 @@ def test_ragged_panels_and_enumerated_first_states(through, leave, first, reads_
     )
 
 
+@pytest.mark.slow
 def test_a_map_of_chains_starts_under_nuts():
     model = partial(panel, through="map", leave="break", first=False, reads_last=False)
     potential = initialize_model(KEY, on_scanflow(model)).potential_fn
     assert_allclose(-potential(PARAMS), BruteForce(model, PARAMS).log_density, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["break", "late break", "first", "map"])
 def test_no_table_has_two_axes_of_states_and_one_of_time(variant, optimised):
     states, length = 24, 400
@@ -184,6 +186,7 @@ def test_the_tail_of_a_short_condition_is_drawn_given_its_states():
     assert_allclose(found["y"], 3.0 * found["z"] - 1.5, atol=0.5)
 
 
+@pytest.mark.slow
 def test_a_decoder_and_a_users_trace_ignore_the_inference_around_them():
     tempered, seen = handlers.scale(states_of, 0.01), []
     infer.TraceEnum_ELBO(max_plate_nesting=0).loss(

@@ -77,6 +77,8 @@ def test_sample_states_draws_whole_paths_from_the_posterior():
     assert_drawn_from_the_posterior(stopping_chain, draws)
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 def test_infer_discrete_draws_whole_paths_from_the_posterior():
     draws = jax.jit(jax.vmap(lambda key: inferred(stopping_chain, 1, key)))(KEYS)
     assert_drawn_from_the_posterior(stopping_chain, draws)

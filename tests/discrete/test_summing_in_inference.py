@@ -89,6 +89,7 @@ def test_continuous_latent_after_an_exit_on_the_state_is_a_standard_normal():
     assert_allclose(log_density_of(model, {"x": x}), np.log(sum(by_length)))
 
 
+@pytest.mark.slow
 def test_get_samples_leaves_out_what_depends_on_a_summed_state():
     def model():
         gap = numpyro.sample("gap", dist.HalfNormal())

@@ -119,7 +119,7 @@ def with_gaps(law):
 
 
 @pytest.mark.every_case
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", LAWS)
 def test_past_terms(name):
     y = with_gaps(law := LAWS[name])
@@ -128,7 +128,8 @@ def test_past_terms(name):
     assert_terms(found, law.oracle(y).terms)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(LAWS)[:3])
 def test_filtered_moments_and_one_step_draws(name):
     y = with_gaps(law := LAWS[name])

@@ -63,7 +63,7 @@ def by_person(model, y, **shapes):
     return found["log_likelihood"]["y"].values[0, 0]
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [in_a_map, in_a_plate, as_one_event, as_a_long_table])
 def test_a_person_is_left_out_with_their_effect(model):
     terms = np.nansum(stats.poisson.logpmf(COUNTS[..., None], np.exp(NODES)), 0)
@@ -185,6 +185,8 @@ def local_level(y):
     sf.scan(step, 0.0, y, name="week")
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("has_gap", [True, False])
 def test_loo_pit_and_loo_expectations_are_those_of_exact_leave_one_out(has_gap):

@@ -92,7 +92,7 @@ WAYS = {
 CASES = [(seed, way) for way in WAYS for seed in SEEDS if way != "observed" or seed % 2 == 0]
 
 
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("seed", "way"), CASES)
 def test_the_terms_depend_on_the_law_alone(seed, way):
     law = Law(seed)

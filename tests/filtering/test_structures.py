@@ -76,7 +76,7 @@ def observed_afterwards(y):
     counted(sf.scan(step, jnp.full(30, 2.0), length=12)[1], y)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [in_a_plate, map_of_scans, scan_of_maps, as_events, observed_afterwards]
 )
@@ -134,7 +134,7 @@ def in_branches(y):
     sf.scan(step, 2.0, (np.arange(12), y))
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "shapes"),
     [
@@ -164,6 +164,7 @@ def test_a_row_that_reads_a_later_step_is_refused():
         held_at(model, {}, SERIES, x=(12,)).log_likelihood()
 
 
+@pytest.mark.slow
 def test_regimes_beside_a_continuous_state():
     stay, scales = np.array([[0.9, 0.1], [0.3, 0.7]]), np.array([0.1, 0.5])
 

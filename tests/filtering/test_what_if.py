@@ -46,6 +46,7 @@ SALES = (
 SALES[30] = np.nan
 
 
+@pytest.mark.slow
 def test_the_effect_of_spending_is_recovered_draw_by_draw(optimised):
     posterior = sf.fit(0, media_mix, SPEND, SALES, progress=False)
     same = posterior.what_if(KEY, SPEND, SALES)
@@ -81,7 +82,7 @@ LAWS = {
 PATHS = RANDOM.uniform(1, 3, (20, 4, 2)).astype("float32")
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAWS)
 def test_a_changed_input_flows_on_through_the_state(name):
     (law, moved), push = LAWS[name], np.array([0, 0.5, 0, 0.25], "float32")

@@ -60,6 +60,7 @@ def test_a_posterior_far_beyond_the_precision_of_its_first_energies():
         assert_moments(draws_of(fit(seed, model))["mean"], y.mean(), 10 / 1000**0.5)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("accelerate", [True, False])
 def test_a_level_with_gaps(accelerate):
     y, times = np.where(np.arange(30) % 7 == 3, np.nan, WALK), np.arange(1, 31)
@@ -220,6 +221,7 @@ def test_init_chooses_the_mode_of_a_series():
         assert_allclose(draws_of(fit(0, model, init={"x": start}))["x"], start, atol=0.4)
 
 
+@pytest.mark.slow
 def test_masked_latents_do_not_hold_up_the_fit():
     y = np.array([0.5, np.nan, 1.5])
 

@@ -39,7 +39,7 @@ each_place = pytest.mark.parametrize("place", ["outside", "in a loop", "beside s
     ],
     ids=["normal", "logits", "offset"],
 )
-@pytest.mark.slow_after(5)
+@pytest.mark.slow_after(1)
 def test_a_nan_covariate(law, place):
     with refused(r"site 'y' has a NaN density at entry \[4\].*NaN covariate"):
         fit(0, regression, law, HOLED, 0 * ONES, place)
@@ -49,13 +49,14 @@ def test_a_nan_covariate(law, place):
 @pytest.mark.parametrize(
     ("family", "value"), [(dist.HalfNormal, -1), (dist.Poisson, 2.5), (dist.Poisson, -1)]
 )
-@pytest.mark.slow_after(5)
+@pytest.mark.slow_after(1)
 def test_data_outside_the_support(family, value, place):
     y = np.where(np.arange(6) == 2, value, 1)
     with refused(r"site 'y': the data at entry \[2\] are outside the support"):
         fit(0, regression, lambda slope, x: family(jnp.exp(slope * x)), ONES, y, place)
 
 
+@pytest.mark.slow
 def test_bad_data_behind_a_whitened_series():
     with refused(r"site 'y': the data at entry \[3\] are outside"):
         fit(0, counts, np.where(np.arange(30) == 3, -1, COUNTS))

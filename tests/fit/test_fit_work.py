@@ -42,6 +42,8 @@ from scanflow._ir.staged import Staged
 GAPPY = np.where(np.arange(30) == 5, np.nan, WALK)
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "first", "second"),
     [
@@ -68,6 +70,8 @@ def test_few_programs_and_none_for_other_data(model, first, second):
         assert_array_equal(draws, draws_of(other)[name])
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 def test_the_draws_depend_on_the_key_alone(monkeypatch, float64):
     def run(key):
         posterior = fit(key, walled)
@@ -81,6 +85,7 @@ def test_the_draws_depend_on_the_key_alone(monkeypatch, float64):
     assert not np.array_equal(run(4)[:10], draws[:10])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("chains", [1, 3])
 def test_vectorised_chains_as_on_a_gpu(chains, accelerator):
     draws = draws_of(fit(0, mean_only, WALK, chains=chains))["mean"]

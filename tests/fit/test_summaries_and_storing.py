@@ -44,6 +44,8 @@ def test_the_statistics_are_those_of_arviz(count, persistence, form):
     assert_allclose(bulk_ess(x), az.ess(x), rtol=1e-6 if count > 9 else 0.2)
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.parametrize("ess", [50, 1500])
 def test_the_stopping_rule_by_arviz(ess):
     posterior = fit(0, counts, COUNTS, ess=ess)
@@ -55,6 +57,7 @@ def test_the_stopping_rule_by_arviz(ess):
     assert kept < posterior.diagnostics.gradients < kept + 10_000
 
 
+@pytest.mark.slow
 def test_summaries_of_each_source():
     mcmc = runs.fit(NUTS(mean_only), WALK, draws=3000)
     draws = np.asarray(mcmc.get_samples()["mean"], float)
@@ -114,7 +117,8 @@ def assert_same(first, second):
         "no draws",
     ],
 )
-@pytest.mark.slow_after(3)
+@pytest.mark.every_version
+@pytest.mark.slow
 def test_a_fit_comes_back_from_netcdf_and_from_a_pickle(model, arguments, tmp_path):
     posterior = fit(0, model, *arguments, ess=50)
     stored = posterior.to_arviz(KEY)

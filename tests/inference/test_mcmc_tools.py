@@ -38,6 +38,8 @@ def fitted():
     return fit(infer.NUTS(stopped_series), num_chains=2, chain_method="sequential", draws=600)
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 def test_live_entries_have_the_exact_posterior(fitted):
     draws = fitted.get_samples()
     assert_moments(draws["x"][:, :LIVE], *ar1_posterior(YS[:LIVE]))
@@ -108,6 +110,7 @@ assert_moments(mcmc.get_samples()["x"][:, :3], *ar1_posterior(YS[:3]))
     subprocess.run([sys.executable, "-c", script], check=True, env=environment)
 
 
+@pytest.mark.slow
 def test_a_continuous_latent_decides_the_exit():
     def model():
         *_, status = chain(

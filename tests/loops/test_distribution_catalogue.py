@@ -77,6 +77,7 @@ def test_stacked_terms_are_those_of_each_step(name):
     assert_close(padded, np.concatenate([expected, np.zeros_like(expected[:1])]))
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("length", [2, 3])
 @pytest.mark.parametrize(
     "name", ["Normal", "Dirichlet", "TransformedDistribution", "ZeroSumNormal"]

@@ -25,6 +25,7 @@ STOPS = np.array([2, 0, T, 4, 1])
 RUNNING = TIMES[:, None] < STOPS
 
 
+@pytest.mark.slow_after(1)
 @each_strategy
 @pytest.mark.parametrize(("width", "reverse"), [(T, False), (3, True)])
 def test_each_element_is_its_own_loop(width, reverse, strategy):

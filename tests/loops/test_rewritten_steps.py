@@ -93,6 +93,7 @@ def test_learners_with_missed_trials_and_padding(extra):
     assert bool(count(program(mapped, *point), "scatter-add")) == extra
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("size", [1, 5, 64, 65])
 def test_a_shared_triangular_solve(size, float64):
     rng = np.random.default_rng(size)

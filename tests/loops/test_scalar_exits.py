@@ -90,6 +90,7 @@ EXITS = {
 }
 
 
+@pytest.mark.slow_after(12)
 @each_direction
 @pytest.mark.parametrize("options", EXITS.values(), ids=EXITS)
 def test_exits_follow_python(options, reverse):
@@ -110,6 +111,7 @@ def test_status_of_an_empty_loop():
     assert_trees_close(status, (np.zeros(0), 0, 0))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("reverse", "strategy"), [(False, "auto"), (True, "auto"), (True, "sequential")]
 )

@@ -23,6 +23,7 @@ DRAINS = {
 }
 
 
+@pytest.mark.slow_after(1)
 @each_strategy
 @pytest.mark.parametrize("drain", DRAINS.values(), ids=DRAINS)
 def test_whatever_a_stopped_element_computes(drain, strategy):

@@ -271,6 +271,7 @@ def test_a_constant_bound_suits_gibbs():
     ).all()
 
 
+@pytest.mark.slow
 def test_a_handler_of_numpyros_that_stores_values_is_refused():
     def model():
         mean = sample("mean", dist.Normal())

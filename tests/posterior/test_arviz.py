@@ -59,6 +59,8 @@ def posterior():
     )
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # ArviZ warns of the NaN at dead entries
 def test_axes_entries_and_every_tool(posterior):
     data = posterior.to_arviz(KEY, coords={"person": list("abcd")})

@@ -105,6 +105,8 @@ def panel(y, lengths, through):
             sf.scan(step, jnp.zeros(len(lengths)), rows)
 
 
+@pytest.mark.every_version
+@pytest.mark.slow
 @pytest.mark.parametrize("through", ["plate", "map"])
 def test_one_series_resumes_one_has_a_gap_and_one_is_new(through):
     y, turn = (
@@ -166,6 +168,7 @@ def test_draws_of_something_else(draws, message):
         sf.Posterior(autoregression, draws, Y)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("y", "message"),
     [

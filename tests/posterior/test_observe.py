@@ -69,6 +69,7 @@ def test_a_covariate_that_is_missing_with_its_observation(width):
     )
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("place", [at_top, in_scan])
 @pytest.mark.parametrize(
     ("fn", "marginal"),

@@ -135,6 +135,7 @@ def test_an_observation_that_no_other_would_predict():
     assert_allclose(found["y"][0], expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_one_step_replicates_follow_the_predictive_mixture():
     def model(m):
         m.scan(Chain(m).step, 0, SERIES)
@@ -150,6 +151,7 @@ def test_one_step_replicates_follow_the_predictive_mixture():
         assert_allclose(found[:, t].mean(), PARAMS["gap"] * (2 * high - 1), atol=0.06)
 
 
+@pytest.mark.slow
 def test_earthquakes_add_up_to_the_published_likelihood(reference):
     columns, expected = reference("earthquakes")
     known = expected["stationary_3"]

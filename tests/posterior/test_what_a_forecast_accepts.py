@@ -93,6 +93,7 @@ READINGS = {
 }
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("read", READINGS.values(), ids=READINGS)
 def test_a_law_that_reads_padded_observations(read):
     def model(y):
@@ -108,6 +109,7 @@ def test_a_law_that_reads_padded_observations(read):
         posterior.forecast(KEY, PADDED)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("read", READINGS.values(), ids=READINGS)
 def test_a_law_that_reads_a_padded_covariate(read):
     def model(y, x):
@@ -177,6 +179,7 @@ def test_a_gap_is_drawn_for_the_result_and_stays_a_gap_to_the_step():
     assert_allclose(found, [1, 2, 2, 3, 3, 4], atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "law"),
     [

@@ -77,6 +77,7 @@ def test_other_data_are_found_inside_any_object():
         sf.Posterior(model, mcmc, Study(frame.assign(y=X)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("collect_warmup", [False, True])
 def test_an_mcmc_that_has_only_warmed_up_is_refused(fitted, collect_warmup):
     mcmc = sampler(fitted[0])
@@ -106,6 +107,7 @@ def test_a_handler_around_a_call_is_refused(fitted, call, kind):
             call(posterior)
 
 
+@pytest.mark.slow_after(2)
 @each_call
 def test_a_second_call_compiles_nothing(fitted, call):
     first = call(sf.Posterior(*fitted, Y, X))
@@ -144,6 +146,7 @@ def test_numpy_finds_nan_under_the_mask():
     assert_allclose(np.asarray(found["twice"]), [[2, 2, nan]])
 
 
+@pytest.mark.slow_after(1)
 @each_call
 def test_a_nan_covariate_at_a_live_entry_is_named(fitted, call):
     with pytest.raises(ValueError, match="'(y|level)'.*entry"):

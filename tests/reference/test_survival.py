@@ -96,6 +96,7 @@ def in_order(table):
     return np.array([table[name] for name in COEFFICIENTS])
 
 
+@pytest.mark.slow_after(3)
 @each_strategy
 @pytest.mark.parametrize(
     ("form", "link"),

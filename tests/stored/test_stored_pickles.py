@@ -33,6 +33,8 @@ def load(name):
     return pickle.loads((Path(__file__).parent / "format_2" / f"{name}.pickle").read_bytes())
 
 
+@pytest.mark.every_case
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("kind", FITS)
 def test_an_mcmc_keeps_its_draws_and_its_model_its_coordinates(kind):
     mcmc, (args, shapes) = load(f"{kind}_mcmc"), FITS[kind]
@@ -43,7 +45,8 @@ def test_an_mcmc_keeps_its_draws_and_its_model_its_coordinates(kind):
         assert_allclose(again[name], values[-1], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.slow_after(4)
+@pytest.mark.every_case
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", FITS)
 @pytest.mark.parametrize("stored", ["posterior", "mcmc"])
 def test_a_stored_fit_scores_and_forecasts(kind, stored):
