@@ -6,6 +6,7 @@ noisy. `LatentPathBuilder` keeps the exact density, and gives NUTS the states th
 
 import dynestyx as dsx
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from numpyro import plate, sample
 
@@ -18,7 +19,7 @@ def _observe_path(first, move, observation, y):
         observation_model=lambda x, u, t: observation(x, jnp.int32(t)).to_event(1),
     )
     with dsx.LatentPathBuilder():
-        times, values = jnp.arange(len(y), dtype=float), jnp.float32(y).reshape(len(y), -1)
+        times, values = np.arange(len(y), dtype="float32"), np.float32(y).reshape(len(y), -1)
         dsx.sample("x", dynamics, obs_times=times, obs_values=values)
 
 

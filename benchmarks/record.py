@@ -11,7 +11,7 @@ from benchmarks import table
 RESULTS = Path(__file__).with_name("results.csv")
 PLOT = Path(__file__).parents[1] / "docs" / "figures" / "advantage.png"
 PANELS = {
-    "Cold start to 400 effective samples": ("job-fit ", "whole-fit "),
+    "Cold start to 400 effective samples": ("job-fit ",),
     "Effective samples a second, once compiled": ("sampling ",),
     "One gradient": (
         "gradient kalman ",
@@ -24,7 +24,8 @@ PANELS = {
         "gradient exit-never 8000x8",
     ),
 }
-COLORS = {"NumPyro": "C0", "dynamax": "C1", "by hand": "C2"}
+KINDS = "NumPyro", "by hand", "dynamax", "dynestyx", "Stan", "Stan, already compiled"
+COLORS = {kind: f"C{number}" for number, kind in enumerate(KINDS)}
 
 
 def _device():
@@ -49,9 +50,10 @@ def _advantages(prefixes):
     """By row and kind of peer, over the best peer of that kind."""
     found = {}
     for name, _, peer, _, advantage, *_, device in _read():
-        for kind in COLORS:
-            if device == _device() and name.startswith(prefixes) and peer.startswith(kind):
-                found.setdefault((name.split(" ", 1)[1], kind), []).append(float(advantage))
+        kinds = [kind for kind in KINDS if peer.startswith(kind)]
+        if kinds and device == _device() and name.startswith(prefixes):
+            label = name.split(" ", 1)[1].removesuffix(" compiled-stan")
+            found.setdefault((label, kinds[-1]), []).append(float(advantage))
     return {key: min(values) for key, values in found.items()}
 
 

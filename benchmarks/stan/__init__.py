@@ -35,14 +35,12 @@ def fit(job, data, seed, chains, warmup, draws):
             seed=seed,
             iter_warmup=warmup,
             iter_sampling=draws,
+            output_dir=folder,
             show_progress=False,
         )
         sampled = _seconds_of_children()
-    parameters = {
-        name: x.reshape(chains, draws)
-        for name, x in result.stan_variables().items()
-        if not name.startswith("x")
-    }
-    reports = "".join(Path(file).read_text() for file in result.runset.csv_files)
+        variables = result.stan_variables()
+        reports = "".join(file.read_text() for file in Path(folder).glob("*.csv"))
+    parameters = {n: x.reshape(chains, draws) for n, x in variables.items() if n[0] != "x"}
     after_warmup = sum(map(float, re.findall(r"(\S+) seconds \(Sampling\)", reports)))
     return compiled - start, sampled - compiled, after_warmup, parameters
