@@ -14,7 +14,7 @@ structure, like a `Loop`: it keeps no array of a run and no handler.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple, Protocol, Self, TypeVar
 
@@ -33,6 +33,7 @@ from scanflow._trace.frame import Context, Exit
 from scanflow._types import Array, PyTree, Shaped, Tensor
 
 T = TypeVar("T")
+Row = Mapping[Var, Tensor]  # the inputs of one step
 
 
 class Stacks(NamedTuple):
@@ -105,10 +106,6 @@ class Chain(ABC):
         return loop.bind(args, leaves=leaves, exits=exits, rows=rows)
 
     @abstractmethod
-    def log_evidence(self, context: Context, inputs: Inputs) -> dict[str, Array]:
-        """The total log density of each site that the chain enters, once it is eliminated."""
-
-    @abstractmethod
     def finish(self, context: Context, inputs: Inputs, stacks: Stacks) -> Stacks:
         """Put in the chain's densities, its last state, and its results for the goal's query."""
 
@@ -120,8 +117,12 @@ class Chain(ABC):
         """Raise a `Refusal` unless `compacted` is worth trying."""
         raise Refusal(f"the chain of {quoted(self.names)} needs the padded loop")
 
-    def compacted(self, context: Context, table: LongTable) -> "Chain":
+    def compacted(self, table: LongTable) -> "Chain":
         """The same chain in the long loop of a compacted panel. It may raise a `Refusal`."""
+        raise NotImplementedError
+
+    def log_evidence(self, context: Context, inputs: Inputs) -> dict[str, Array]:
+        """In that long loop, the total log density of each site that the chain enters."""
         raise NotImplementedError
 
     def depends(self, tree: PyTree) -> bool:

@@ -6,7 +6,7 @@ at a table of points, of shape `(d + m, N)` for N members.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from scanflow._chains.accelerator import Accelerator, Size
-from scanflow._chains.chain import Chain, Inputs
+from scanflow._chains.chain import Chain, Inputs, Row
 from scanflow._chains.members import Members, joined, parted
 from scanflow._chains.obstacles import Obstacles
 from scanflow._chains.terms import scored_sites
@@ -27,10 +27,9 @@ from scanflow._loop.loop import Loop
 from scanflow._predication.evaluate import Evaluation
 from scanflow._sites.record import UNMASKED
 from scanflow._trace.frame import Context
-from scanflow._types import Array, Shape, Shaped, Tensor
+from scanflow._types import Array, Shape, Shaped
 
 T = TypeVar("T")
-Row = Mapping[Var, Tensor]  # the inputs of one step
 
 
 def absent_source(chain: str, is_last: bool) -> str:

@@ -159,7 +159,7 @@ def _run(
     }
     accelerator = context.find(Accelerator)
     table = Table(panel, entries, list(wanted.values()), accelerator.sparse if accelerator else {})
-    chains = [chain.compacted(context, table) for chain in chains]
+    chains = [chain.compacted(table) for chain in chains]
     _require_faster(panel, table)
     loop, evaluated, inputs = run_around(context, table.loop, table.args, chains, "auto", Log())
     totals = {x.spec.name: evaluated.series(x.log_prob).sum() for x in loop.outputs.sites}

@@ -75,7 +75,7 @@ class DiscreteChain(Chain):
         if size > tuning().most_states_without_matmul:
             raise Refusal(f"with {size} states, a transition matrix for each entry costs too much")
 
-    def compacted(self, context: Context, table: LongTable) -> "DiscreteChain":
+    def compacted(self, table: LongTable) -> "DiscreteChain":
         chain = DiscreteChain(table.loop, self.names)
         if not all(map(table.starts_alike, chain.state)):
             raise Refusal("the members start from different hidden states")

@@ -47,7 +47,7 @@ class Semiring:
     def __call__(self, x: Array, axis: int, key: Key | None) -> Any:
         return logsumexp(x, axis)
 
-    def new_key(self, steps: Iterable[Any] = ()) -> Key | None:
+    def new_key(self, steps: Iterable[Any]) -> Key | None:
         return None
 
 
@@ -80,7 +80,7 @@ class Draw(Semiring):
         change = jnp.where(jnp.isfinite(picked), picked - lax.stop_gradient(picked), 0)
         return lax.stop_gradient(logsumexp(x, axis)) + change
 
-    def new_key(self, steps: Iterable[Any] = ()) -> Key | None:
+    def new_key(self, steps: Iterable[Any]) -> Key | None:
         """A key that differs between calls, and between the `steps` of the loops around a call."""
         return reduce(jax.random.fold_in, [next(self._counter), *steps], self._key)
 
@@ -157,7 +157,7 @@ def eliminate(
     names: Sequence[str],
     plates_of: Mapping[str, frozenset],
     semiring: Semiring,
-    steps: Sequence[Any] = (),
+    steps: Sequence[Any],
 ) -> list[Factor]:
     """Sum out the variables `names`."""
     factors = list(factors)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 
 from scanflow._chains.accelerator import Accelerator
-from scanflow._chains.chain import Inputs, LongTable
+from scanflow._chains.chain import Inputs, LongTable, Row
 from scanflow._chains.gaussian import recentring
 from scanflow._chains.gaussian.evidence import log_evidence
 from scanflow._chains.gaussian.linear import scaled, without_dead
@@ -25,7 +25,6 @@ from scanflow._chains.gaussian.system import (
 from scanflow._chains.integrated import IntegratedChain
 from scanflow._chains.members import parted
 from scanflow._chains.obstacles import Obstacles
-from scanflow._chains.planned import Row
 from scanflow._chains.terms import ScoredSite
 from scanflow._ir.graph import Var
 from scanflow._ir.trees import leaves_of
@@ -76,7 +75,7 @@ class GaussianChain(ChainInLogs, IntegratedChain):
         if self.names[0] in context.require(Accelerator).last:
             raise Refusal(f"a later site reads the last state of '{self.names[0]}'")
 
-    def compacted(self, context: Context, table: LongTable) -> "GaussianChain":
+    def compacted(self, table: LongTable) -> "GaussianChain":
         # Resetting the state at each member's first entry is affine too, in logs or not.
         if (chain := GaussianChain(table.loop)).nonlinear:
             raise Refusal(f"one member's step is not proved affine in '{min(chain.nonlinear)}'")

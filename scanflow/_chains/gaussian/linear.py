@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanflow._chains.chain import quoted
+from scanflow._chains.chain import Row, quoted
 from scanflow._chains.gaussian.system import identity, product, shifted
 from scanflow._chains.members import Members, find_members, joined, parted
 from scanflow._chains.obstacles import Obstacles
-from scanflow._chains.planned import PlannedChain, Row
+from scanflow._chains.planned import PlannedChain
 from scanflow._ir.graph import Node, Var, ancestry
 from scanflow._ir.trees import is_explicitly_sharded
 from scanflow._ir.unrolled import unrolled

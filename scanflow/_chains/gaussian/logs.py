@@ -17,12 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from scanflow._chains.chain import Inputs
+from scanflow._chains.chain import Inputs, Row
 from scanflow._chains.gaussian.linear import NormalChain
 from scanflow._chains.gaussian.square_root import KalmanFilter, Normal
 from scanflow._chains.gaussian.system import System
 from scanflow._chains.members import Split
-from scanflow._chains.planned import Row
 from scanflow._chains.terms import ScoredSite
 from scanflow._ir.graph import Var
 from scanflow._ir.log_affinity import LogAffinity, Reads

@@ -28,7 +28,7 @@ import numpy as np
 from jax import lax
 
 from scanflow._chains.accelerator import Accelerator, Anchor
-from scanflow._chains.chain import Inputs, LongTable, Stacks, inputs_of, quoted
+from scanflow._chains.chain import Inputs, LongTable, Row, Stacks, inputs_of, quoted
 from scanflow._chains.gaussian import riccati
 from scanflow._chains.gaussian.linear import NormalChain, scaled, with_slopes, without_dead
 from scanflow._chains.gaussian.riccati import Gains
@@ -42,7 +42,6 @@ from scanflow._chains.gaussian.system import (
 )
 from scanflow._chains.members import Split, parted
 from scanflow._chains.obstacles import Obstacles
-from scanflow._chains.planned import Row
 from scanflow._compat import jax_internals
 from scanflow._compat.jax_internals import CUSTOM_BACKWARD
 from scanflow._ir.analysis import value_inputs
@@ -120,7 +119,7 @@ class Whitening(NormalChain):
         if context.require(Accelerator).plan.damping is not None:
             raise Refusal("the search for an anchor needs the padded path")
 
-    def compacted(self, context: Context, table: LongTable) -> "Whitening":
+    def compacted(self, table: LongTable) -> "Whitening":
         return _CompactWhitening(self, table)
 
     def detach(self, context: Context, loop: Loop, args: LoopArgs) -> tuple[Loop, LoopArgs]:

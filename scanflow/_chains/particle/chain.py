@@ -50,9 +50,6 @@ class ParticleChain(Chain):
         names = [name for name in loop.latent_inputs if name.startswith(input_name("").strip())]
         return cls(loop, names) if names else None
 
-    def log_evidence(self, context: Context, inputs: Inputs) -> dict[str, Array]:
-        raise NotImplementedError("an estimate of the evidence must never enter a fit")
-
     def absent(self, context: Context, what: str, like: Shaped, is_last: bool) -> Array:
         """Zeros. If a site that is asked about reads them, the whole model is the host instead."""
         return zeros_of(like)

@@ -24,11 +24,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from scanflow._chains.chain import Row
 from scanflow._chains.particle import guide
 from scanflow._chains.particle.layout import Layout, Tables
 from scanflow._chains.particle.noise import Request
 from scanflow._chains.particle.resampling import resample
-from scanflow._chains.particle.step import Outcome, Particle, Row, Step, parted
+from scanflow._chains.particle.step import Outcome, Particle, Step, parted
 from scanflow._ir.graph import Var
 from scanflow._types import Array, Key, Tensor
 

@@ -17,8 +17,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanflow._chains.chain import Row
 from scanflow._chains.order import keys_of_calls, ranks
-from scanflow._chains.particle.step import Row, Step, parted
+from scanflow._chains.particle.step import Step, parted
 from scanflow._ir.graph import Var, new_input, stage
 from scanflow._ir.independence import MIXED, NOBODY, Independence, agrees, members
 from scanflow._ir.trees import is_key

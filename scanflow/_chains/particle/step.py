@@ -5,7 +5,7 @@ the other sample sites that depend on them. Every array here is flat, in one of 
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanflow._chains.chain import Row
 from scanflow._chains.particle.noise import CORRECTION, HELD, IS_HELD, KEY, NOISE, input_name
 from scanflow._chains.terms import LOG_DENSITY, PROBABILITY
 from scanflow._ir.graph import Var
@@ -25,7 +26,6 @@ from scanflow._sites.record import Site
 from scanflow._types import Array, Key, Shape, Tensor
 
 T = TypeVar("T")
-Row = Mapping[Var, Tensor]  # the inputs of one step that all particles share
 
 
 class Particle(NamedTuple):
@@ -78,7 +78,6 @@ class Step:
         self.leaves = [x for x in loop.leaves if x.new in dependent and x.old in read]
         self.latent_shapes = [site.value.shape for site in self.latents.values()]
         self.evidence_shapes = list(map(shape_of_terms, self.evidence.values()))
-        self.has_sampler = input_name(KEY) in loop.latent_inputs
 
     def has_noise(self, site: Site) -> bool:
         return input_name(NOISE, site.spec.name) in self._loop.latent_inputs
