@@ -5,7 +5,7 @@ arrays of a step are rearranged into tables of shape `(coordinates, N)`, one col
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -26,11 +26,10 @@ class Split(NamedTuple):
 
     @classmethod
     def of(cls, owners: Owners | None, count: int) -> "Split | None":
-        if (
-            owners is None
-            or (owners < 0).any()
-            or len(set(np.bincount(owners.ravel(), minlength=count))) > 1
-        ):
+        """The split by `owners`, or None unless each of `count` members owns an equal share."""
+        if owners is None or (owners < 0).any():
+            return None
+        if len(set(np.bincount(owners.ravel(), minlength=count))) > 1:
             return None
         return cls(owners.shape, np.argsort(owners.ravel(), kind="stable").reshape(count, -1).T)
 
@@ -93,7 +92,8 @@ def find_members(
     """
     graph, forms = chain.loop.graph, [latent.form for latent in latents]
     olds, targets = [leaf.old for leaf in chain.state], [var for var, _ in dependents]
-    for candidate in _divisions(latents):
+    shapes = [form.loc.shape for form in forms]
+    for candidate in divisions(shapes, _member_axes(latents)):
         count, proof = int(candidate[0].max()) + 1, Independence()
         sources = dict(zip(chain.latent_inputs, candidate, strict=True))
         facts = proof.settle(graph, sources, [(x.old, x.new) for x in chain.state])
@@ -114,29 +114,33 @@ def find_members(
     return Members.one(olds, chain.latent_inputs, targets)
 
 
-def _divisions(latents: Sequence[ScoredSite]) -> Iterator[list[Owners]]:
-    """Ways to assign the sites' coordinates to members: each alone, by batch, by plate, by row."""
-    shapes = [place.form.loc.shape for place in latents]
-    ends = [
-        len(shape) - place.site.fn.event_dim for shape, place in zip(shapes, latents, strict=True)
-    ]
-    plates = frozenset.intersection(*(place.site.spec.plate_dims for place in latents))
-    choices: list[list[Sequence[int]]] = [
-        [range(len(shape)) for shape in shapes],
+def _member_axes(latents: Sequence[ScoredSite]) -> list[list[Sequence[int]]]:
+    """The axes that may tell members apart: all axes, the batch, the plates, or the first axis."""
+    ranks = [len(x.form.loc.shape) for x in latents]
+    ends = [rank - x.site.fn.event_dim for rank, x in zip(ranks, latents, strict=True)]
+    plates = frozenset.intersection(*(x.site.spec.plate_dims for x in latents))
+    return [
+        [range(rank) for rank in ranks],
         [range(end) for end in ends],
         [sorted(end + dim for dim in plates) for end in ends],
-        [range(min(len(shape), 1)) for shape in shapes],
+        [range(min(rank, 1)) for rank in ranks],
     ]
+
+
+def divisions(
+    shapes: Sequence[Shape], choices: Iterable[Sequence[Container[int]]]
+) -> Iterator[list[Owners]]:
+    """The distinct ways to divide arrays of these shapes among the same two or more members.
+
+    Each of `choices` names, for every array, the axes along which its members lie.
+    """
     tried = []
     for axes in choices:
         kept = [
-            [size if i in own else 1 for i, size in enumerate(shape)]
+            tuple(size if i in own else 1 for i, size in enumerate(shape))
             for shape, own in zip(shapes, axes, strict=True)
         ]
-        counts = {math.prod(sizes) for sizes in kept}
-        if len(counts) == 1 and counts != {1} and kept not in tried:
+        counts = set(map(math.prod, kept))
+        if len(counts) == 1 and max(counts) > 1 and kept not in tried:
             tried.append(kept)
-            yield [
-                np.broadcast_to(members(tuple(x)), shape)
-                for x, shape in zip(kept, shapes, strict=True)
-            ]
+            yield [np.broadcast_to(members(x), y) for x, y in zip(kept, shapes, strict=True)]

@@ -18,10 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanflow._chains.chain import Row
+from scanflow._chains.members import divisions
 from scanflow._chains.order import keys_of_calls, ranks
 from scanflow._chains.particle.step import Step, parted
 from scanflow._ir.graph import Var, new_input, stage
-from scanflow._ir.independence import MIXED, NOBODY, Independence, agrees, members
+from scanflow._ir.independence import MIXED, NOBODY, Independence, agrees
 from scanflow._ir.trees import is_key
 from scanflow._sites.record import Site
 from scanflow._types import Shape
@@ -158,16 +159,7 @@ def _divisions(step: Step) -> Iterator[np.ndarray]:
     for size in (shapes[0][i] for i in free[0]):
         fitting = [[i for i in x if s[i] == size] for x, s in zip(free, shapes, strict=True)]
         choices += [[x[:1] for x in fitting], [x[-1:] for x in fitting]]
-    tried = []
-    for axes in choices:
-        kept = [
-            tuple(size if i in own else 1 for i, size in enumerate(shape))
-            for shape, own in zip(shapes, axes, strict=True)
-        ]
-        counts = set(map(math.prod, kept))
-        if len(counts) == 1 and max(counts) > 1 and kept not in tried:
-            tried.append(kept)
-            yield _flat([np.broadcast_to(members(x), y) for x, y in zip(kept, shapes, strict=True)])
+    yield from map(_flat, divisions(shapes, choices))
 
 
 def _flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
