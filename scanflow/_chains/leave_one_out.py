@@ -73,13 +73,13 @@ def leave_each_out(
         def one(carry: tuple[B, Array], options: Array) -> tuple[tuple[B, Array], None]:
             stack, results = carry
             source, target, position, is_own, is_first = options[choice if len(lists) > 1 else 0]
-            updated, result = update(_at(stack, source), _at(rows, position), is_first > 0)
+            updated, result = update(at(stack, source), at(rows, position), is_first > 0)
             stack = jax.tree.map(lambda x, new: x.at[target].set(new), stack, updated)
             return (stack, results.at[jnp.where(is_own, position, size)].set(result)), None
 
-        rows = _at(rows, order)
+        rows = at(rows, order)
         stack = jax.tree.map(lambda x: jnp.broadcast_to(x, (depth, *x.shape)), belief)
-        dtype = jax.eval_shape(update, belief, _at(rows, 0), True)[1].dtype
+        dtype = jax.eval_shape(update, belief, at(rows, 0), True)[1].dtype
         (_, results), _ = lax.scan(one, (stack, jnp.zeros(size + 1, dtype)), jnp.asarray(table))
         return results[jnp.argsort(order)]
 
@@ -87,5 +87,6 @@ def leave_each_out(
     return at_every_step(beliefs, rows, jnp.asarray(orders), jnp.asarray(choices.ravel()))
 
 
-def _at(tree: B, index: Array | int) -> B:
+def at(tree: B, index: Array | int) -> B:
+    """Index the first axis of every leaf."""
     return jax.tree.map(lambda x: x[index], tree)

@@ -26,7 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from scanflow._chains.leave_one_out import leave_each_out
+from scanflow._chains.leave_one_out import at, leave_each_out
 from scanflow._types import Array, Key
 
 T = TypeVar("T")
@@ -132,11 +132,10 @@ def given_the_past(filter: Filter, calls: np.ndarray) -> Array:
 
     def of_step(belief: Belief, observations: Observation, calls: Array) -> Array:
         order = jnp.argsort(calls)
-        return lax.scan(filter.update, belief, _take(observations, order))[1][jnp.argsort(order)]
+        return lax.scan(filter.update, belief, at(observations, order))[1][jnp.argsort(order)]
 
-    return at_every_step(
-        of_step, predictions(filter), filter.observations, _repeated(filter, calls)
-    )
+    beliefs = predictions(filter)
+    return at_every_step(of_step, beliefs, filter.observations, _repeated(filter, calls))
 
 
 def given_the_others(filter: Filter, entries: np.ndarray) -> Array:
@@ -153,13 +152,7 @@ def given_the_others(filter: Filter, entries: np.ndarray) -> Array:
 
 def draws_given_the_others(filter: Filter, entries: np.ndarray, key: Key) -> Array:
     """New observations. Those of one entry are drawn jointly, given the real data of all others."""
-
-    def update(carry: tuple[Belief, Array], row: tuple, is_first: Array) -> tuple[tuple, Array]:
-        (belief, w), (observation, (w_key, key)) = carry, row
-        w = jnp.where(is_first, filter.draw(belief, w_key), w)
-        return (filter.update(belief, observation)[0], w), filter.simulate(w, observation, key)
-
-    beliefs = filter.smooth(predictions(filter))
+    beliefs, update = filter.smooth(predictions(filter)), partial(_draw_and_update, filter)
     keys = jax.random.split(key, (*_repeated(filter, entries).shape, 2))
     unused = at_every_step(filter.draw, beliefs, keys[:, :, 0, 0])  # gives w its shape
     return leave_each_out(update, (beliefs, unused), (filter.observations, keys), entries)
@@ -169,23 +162,24 @@ def one_step_draws(filter: Filter, calls: np.ndarray, key: Key) -> Array:
     """New observations. Those of one call are drawn jointly, given the real data before it."""
 
     def of_step(belief: Belief, observations: Observation, calls: Array, key: Key) -> Array:
-        def one(carry: tuple[Belief, Array], row: tuple) -> tuple[tuple[Belief, Array], Array]:
-            (belief, w), (observation, is_new_call, (w_key, key)) = carry, row
-            w = jnp.where(is_new_call, filter.draw(belief, w_key), w)
-            value = filter.simulate(w, observation, key)
-            return (filter.update(belief, observation)[0], w), value
-
         order, keys = jnp.argsort(calls), jax.random.split(key, (len(calls), 2))
-        rows = _take(observations, order), jnp.diff(calls[order], prepend=-1) > 0, keys
-        return lax.scan(one, (belief, filter.draw(belief, key)), rows)[1][jnp.argsort(order)]
+        rows = (at(observations, order), keys), jnp.diff(calls[order], prepend=-1) > 0
+        start = belief, filter.draw(belief, key)
+        _, draws = lax.scan(lambda carry, row: _draw_and_update(filter, carry, *row), start, rows)
+        return draws[jnp.argsort(order)]
 
     every = _repeated(filter, calls)
     keys = jax.random.split(key, every.shape[:2])
     return at_every_step(of_step, predictions(filter), filter.observations, every, keys)
 
 
-def _take(observations: Observation, order: Array) -> Observation:
-    return jax.tree.map(lambda x: x[order], observations)
+def _draw_and_update(
+    filter: Filter, carry: tuple[Belief, Array], row: tuple, is_first: Array
+) -> tuple[tuple[Belief, Array], Array]:
+    """Draw one coordinate, from a new w if it `is_first` in its group, and then see its datum."""
+    (belief, w), (observation, (w_key, key)) = carry, row
+    w = jnp.where(is_first, filter.draw(belief, w_key), w)
+    return (filter.update(belief, observation)[0], w), filter.simulate(w, observation, key)
 
 
 def _repeated(filter: Filter, table: np.ndarray) -> Array:
