@@ -18,7 +18,6 @@ later step can be in.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -38,6 +37,7 @@ from scanflow._chains.discrete.states import (
 )
 from scanflow._chains.discrete.tables import STATE, Carries, Grid, element_shape
 from scanflow._ir.graph import Var, ancestry
+from scanflow._ir.trees import add_up
 from scanflow._loop.loop import Loop, LoopArgs
 from scanflow._sites.record import LAST_STATE, Site
 from scanflow._trace import given
@@ -139,12 +139,11 @@ class Summation:
         """
         masks, depths = self.loop.exits.masks, {term.site.spec.depth for term in self.terms}
         end = max(masks, default=0)
-        dependent = self.grid.graph.descendants(self.grid.roots)
         if not masks:
             return None
         depth = min(depths, default=end)
         is_skipped_later = max(self.loop.exits.skips, default=-1) >= depth
-        if not dependent.isdisjoint(masks.values()):
+        if not self.grid.hidden.isdisjoint(masks.values()):
             reason = "the hidden states decide an exit"
         elif len(depths) > 1 or depth not in masks or (depth < end and is_skipped_later):
             reason = "an exit stands among or after the chain's sites"
@@ -171,26 +170,19 @@ class Summation:
             return Weights(self._totals(self.eliminated(grid, None)), [])
         chain = self.over_time(grid, self.masking(keeps_last))
         key, leaves_start = self.semiring.new_key(self._steps), chain.carries.leaves_start
-        if (
-            not keeps_last
-            and leaves_start
-            and forward.can_run_backwards(chain.trellis, self.semiring)
-        ):
+        can_run_backwards = leaves_start and forward.can_run_backwards(chain.trellis, self.semiring)
+        if can_run_backwards and not keeps_last:
             # The backward message does not depend on the initial state, so it is computed only
             # once when this function is mapped over the values of an enumerated initial state.
-            weights = self.semiring(chain.entry + forward.backward(chain.trellis), -1, None)[
-                ..., None
-            ]
+            paths = chain.entry + forward.backward(chain.trellis)
+            weights = self.semiring(paths, -1, None)[..., None]
             unmoved = np.zeros(1)
         else:
             total, shares = forward.forward(chain.trellis, chain.entry, self.semiring, key)
             weights = total[..., None] + jnp.maximum(shares, forward.IMPOSSIBLE)
             if leaves_start:
-                weights = jnp.pad(
-                    weights,
-                    [(0, 0)] * (weights.ndim - 1) + [(1, 0)],
-                    constant_values=forward.IMPOSSIBLE,
-                )
+                widths = [(0, 0)] * (weights.ndim - 1) + [(1, 0)]
+                weights = jnp.pad(weights, widths, constant_values=forward.IMPOSSIBLE)
             unmoved = np.where(np.arange(weights.shape[-1]) == 0, 0, forward.IMPOSSIBLE)
         if chain.has_steps is not None:
             weights = jnp.where(chain.has_steps[..., None], weights, unmoved.astype(weights.dtype))
@@ -293,10 +285,14 @@ class Summation:
         return eliminate(factors, local, self.plates, self.semiring, self._steps)
 
     def factor(self, grid: Grid, term: Summand) -> Factor:
-        name = term.site.spec.name
-        self._check_size(grid, name, term.log_density)
-        table, variables = grid.tabulate(term.log_density)
-        plates = plates_in(term.log_density.shape, self.plate_rank)
+        name, density = term.site.spec.name, term.log_density
+        joint = math.prod(grid.axes_of(density).values())
+        size = joint * density.size * (self.loop.length if grid.varies(density) else 1)
+        if size > checks.MOST_TABLE_ENTRIES:
+            what = f"the table of site '{name}' over its steps and {joint} states"
+            raise checks.too_large(self.context.primitive, what, size, checks.MOST_TABLE_ENTRIES)
+        table, variables = grid.tabulate(density)
+        plates = plates_in(density.shape, self.plate_rank)
         return Factor(self.padded(table, len(variables) + 1), variables, plates, name)
 
     def _factors(self, grid: Grid, term: Summand, masking: Masking | None) -> list[Factor]:
@@ -308,21 +304,16 @@ class Summation:
         # If a term varies in time only through the exits' masks, tabulate it once with those masks
         # true. The forward pass skips the other steps anyway.
         taken = grid.assuming(masking.assumed) if masking else grid
-        is_steady = not taken.varies(term.log_density) and taken.reads_state(
-            term.log_density, self.carried
-        )
+        reads_state = not taken.axes_of(term.log_density).keys().isdisjoint([STATE, *self.carried])
+        is_steady = reads_state and not taken.varies(term.log_density)
         factors = [self.factor(taken if is_steady else grid, term)]
         query = self.context.mode.query
         if query and site.spec.is_summed_out and LAST_STATE not in site.message:
             var, values = grid.choices[name]
             shape = (self.loop.length, *var.shape, len(values))
-            dummy_weight = given.step_value(
-                query.dummy_weights[name], shape, self.outer_loops, name
-            ).value
-            dummy_weight = jnp.moveaxis(
-                dummy_weight[::-1] if self.loop.reverse else dummy_weight, -1, 0
-            )
-            factor = Factor(self.padded(dummy_weight, 2), (name,), self.plates[name], name)
+            dummy = given.step_value(query.dummy_weights[name], shape, self.outer_loops, name).value
+            dummy = jnp.moveaxis(dummy[::-1] if self.loop.reverse else dummy, -1, 0)
+            factor = Factor(self.padded(dummy, 2), (name,), self.plates[name], name)
             if site.live is not None:
                 live, on = grid.tabulate(site.live)
                 mask = Factor(self.padded(live, len(on) + 1), on, factors[0].plates, name)
@@ -330,13 +321,6 @@ class Summation:
                 factor = factor._replace(table=factor.over(both) * mask.over(both), variables=both)
             factors.append(factor)
         return factors
-
-    def _check_size(self, grid: Grid, name: str, target: Var) -> None:
-        joint = math.prod(grid.axes_of(target).values())
-        size = joint * target.size * (self.loop.length if grid.varies(target) else 1)
-        if size > checks.MOST_TABLE_ENTRIES:
-            what = f"the table of site '{name}' over its steps and {joint} states"
-            raise checks.too_large(self.context.primitive, what, size, checks.MOST_TABLE_ENTRIES)
 
     def _trellis(
         self,
@@ -367,9 +351,8 @@ class Summation:
             index = [indices[name][:, edges] for name in variables]
             if len(index) == 1 and np.array_equal(index[0], np.arange(len(table))[:, None]):
                 return jnp.moveaxis(table, 0, -1)[..., None]
-            return jnp.moveaxis(
-                table[tuple(index)] if index else table[None, None], (0, 1), (-2, -1)
-            )
+            table = table[tuple(index)] if index else table[None, None]
+            return jnp.moveaxis(table, (0, 1), (-2, -1))
 
         dtype, ones = jnp.result_type(float), (1,) * self.rank
         fixed = jnp.asarray(np.where(is_edge, 0, -np.inf), dtype).reshape(*ones, *is_edge.shape)
@@ -385,16 +368,13 @@ class Summation:
             taken = grid.assuming(masking.assumed) if masking else grid
             tables = [taken.tabulate(var) for var in carries.space.switches]
             pairs = zip(tables, carries.space.switches, strict=True)
-            setting = forward.as_number(
-                [on_edges(self.on_members(t, v), on) for (t, on), v in pairs]
-            )
+            bits = [on_edges(self.on_members(table, var), on) for (table, on), var in pairs]
             leads = following[:, sources, choices] == np.arange(len(sources))[:, None]
             states, edges = np.ogrid[: len(sources), : sources.shape[1]]
-            closed = jnp.where(jnp.asarray(leads)[setting, states, edges], 0, -jnp.inf).astype(
-                dtype
-            )
+            is_open = jnp.asarray(leads)[forward.as_number(bits), states, edges]
+            closed = jnp.where(is_open, 0, -jnp.inf).astype(dtype)
             varying.append(jnp.broadcast_to(closed, (length, *closed.shape[1:])))
-        return Trellis(sources, fixed, sum(varying[1:], varying[0]) if varying else None, arrival)
+        return Trellis(sources, fixed, add_up(varying) if varying else None, arrival)
 
     def in_chain(self, factors: Sequence[Factor]) -> list[Factor]:
         """The factors that have variables, each summed over the plates that the state is not in."""
@@ -408,7 +388,7 @@ class Summation:
     def from_start(self, value: Array) -> Grid:
         """The grid of a chain whose enumerated first state has this value."""
         firsts = {var: jnp.full(var.shape, value, var.dtype) for var in self.loop.starts}
-        return replace(self.grid, fixed=self.grid.fixed | firsts)
+        return self.grid.assuming(firsts)
 
 
 def _incoming_edges(following: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

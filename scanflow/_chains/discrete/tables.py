@@ -28,7 +28,7 @@ from scanflow._chains.discrete.forward import as_number
 from scanflow._chains.discrete.states import StateSpace, read_inputs
 from scanflow._ir.graph import Graph, Node, Var, ancestry
 from scanflow._ir.traits import Trait
-from scanflow._ir.trees import extend_to, fits, with_rank, without_trailing_ones
+from scanflow._ir.trees import extend_to, fits, without_trailing_ones
 from scanflow._loop.loop import Leaf
 from scanflow._predication.evaluate import Evaluation
 from scanflow._predication.nonfinite import bind_holding_nonfinite
@@ -66,19 +66,17 @@ class Grid:
         Matrix functions that no state enters, such as `expm`, are spared that work. An infinity
         there spoils whole rows, so it cannot stand for a probability of zero.
         """
-        if node.is_matrix_function and self._hidden.isdisjoint(node.inputs):
+        if node.is_matrix_function and self.hidden.isdisjoint(node.inputs):
             return node.bind(inputs)
         return bind_holding_nonfinite(node, inputs)
 
     @cached_property
-    def _hidden(self) -> set[Var]:
-        return self.graph.descendants(self.roots)
+    def hidden(self) -> set[Var]:
+        """The values that depend on a summed-out site or on the state."""
+        choices = [var for var, _ in self.choices.values()]
+        return self.graph.descendants([*choices, *(leaf.old for leaf in self.leaves)])
 
-    @property
-    def roots(self) -> list[Var]:
-        return [*(var for var, _ in self.choices.values()), *(leaf.old for leaf in self.leaves)]
-
-    def assuming(self, values: Mapping[Var, np.ndarray]) -> "Grid":
+    def assuming(self, values: Mapping[Var, Tensor]) -> "Grid":
         """A copy of the grid in which these values of the graph are fixed at every step."""
         rows = {var: series for var, series in self.rows.items() if var not in values}
         return replace(self, fixed={**self.fixed, **values}, rows=rows)
@@ -94,10 +92,6 @@ class Grid:
             return axes
         return {STATE: self.tables[0].shape[self.tables_vary] if self.tables else 1} | axes
 
-    def reads_state(self, target: Var, carried: Sequence[str]) -> bool:
-        """Whether `target` depends on the previous state or on one of the sites `carried`."""
-        return not self.axes_of(target).keys().isdisjoint([STATE, *carried])
-
     def varies(self, target: Var) -> bool:
         """Whether the table of `target` differs between steps."""
         tables_vary = self.tables_vary and STATE in self.axes_of(target)
@@ -110,48 +104,36 @@ class Grid:
         in time.
         """
         names, sources = tuple(self.axes_of(target)), self._sources(target)
-        olds = [leaf.old for leaf in self.leaves]
-        axes = [(n, olds if n == STATE else [self.choices[n][0]]) for n in names]
-        arrays = {n: list(self.tables) if n == STATE else [self._all_values(n)] for n in names}
-        timed = [var for var in self.rows if var in sources]
+        tables = self.tables if STATE in names else ()
 
-        def at_step(row: list[Array], arrays: dict[str, list[Array]]) -> Array:
-            return self._over(axes, arrays, dict(zip(timed, row, strict=True)), [target])[0]
+        def at_step(row: dict[Var, Array], tables: Sequence[Array]) -> Array:
+            return self._over(names, tables, row, [target])[0]
 
         if not self.varies(target):
-            return jnp.expand_dims(at_step([], arrays), len(axes)), names
-        time_axes = {name: 0 if name == STATE and self.tables_vary else None for name in names}
-        over_time = jax.vmap(at_step, (0, time_axes), len(axes))
-        return over_time([self.rows[var] for var in timed], arrays), names
+            return jnp.expand_dims(at_step({}, tables), len(names)), names
+        rows = {var: series for var, series in self.rows.items() if var in sources}
+        over_time = jax.vmap(at_step, (0, 0 if self.tables_vary else None), len(names))
+        return over_time(rows, tables), names
 
-    def _over(self, axes: list, arrays: dict[str, Any], known: dict, targets: list[Var]) -> Any:
-        """Evaluate `targets` under one `vmap` for each of `axes`, the first outermost."""
-        if not axes:
+    def _over(
+        self, names: Sequence[str], tables: Sequence[Array], known: dict, targets: list[Var]
+    ) -> list[Array]:
+        """Evaluate `targets` under one `vmap` for each variable in `names`, the first outermost."""
+        if not names:
             return self.evaluate(known, targets)
-        (name, variables), *rest = axes
-
-        def one(values: list[Array]) -> list[Array]:
-            return self._over(
-                rest, arrays, known | dict(zip(variables, values, strict=True)), targets
-            )
-
-        return jax.vmap(one)(arrays[name])
-
-    def _all_values(self, name: str) -> Array:
-        var, values = self.choices[name]
-        return jnp.broadcast_to(
-            extend_to(values.astype(var.dtype), len(var.shape) + 1), (len(values), *var.shape)
-        )
+        if names[0] == STATE:
+            arrays = {leaf.old: table for leaf, table in zip(self.leaves, tables, strict=True)}
+        else:
+            var, values = self.choices[names[0]]
+            column = extend_to(values.astype(var.dtype), len(var.shape) + 1)
+            arrays = {var: jnp.broadcast_to(column, (len(values), *var.shape))}
+        return jax.vmap(lambda own: self._over(names[1:], tables, known | own, targets))(arrays)
 
     def for_all_choices(
         self, names: Sequence[str], tables: list, row: dict, targets: list[Var]
     ) -> list[Array]:
         """`targets` at one step, with one leading axis for all pairs of a state and a choice."""
-        axes = [(STATE, [leaf.old for leaf in self.leaves])] + [
-            (n, [self.choices[n][0]]) for n in names
-        ]
-        arrays = {STATE: tables} | {name: [self._all_values(name)] for name in names}
-        results = self._over(axes, arrays, row, targets)
+        results = self._over([STATE, *names], tables, row, targets)
         return [x.reshape(-1, *var.shape) for x, var in zip(results, targets, strict=True)]
 
 
@@ -206,10 +188,10 @@ class Carries:
             tables, last = self._varying_tables()
             return tables, tables, last
         start, *others = self._constant_tables()
-        joined = [
-            list(map(jnp.concatenate, zip(*x, strict=True))) for x in ([start, *others], others)
-        ]
-        return (start, joined[1], joined[0]) if self.leaves_start else (joined[0],) * 3
+        every = list(map(jnp.concatenate, zip(start, *others, strict=True)))
+        if not self.leaves_start:
+            return every, every, every
+        return start, list(map(jnp.concatenate, zip(*others, strict=True))), every
 
     @cached_property
     def later_grid(self) -> Grid:
@@ -291,9 +273,8 @@ class Carries:
             results = grid.for_all_choices(self.names, tables, known, news + space.switches)
             setting = self._setting(results[len(news) :])
             targets = following[setting, extend_to(np.arange(count * choices), rank + 1)]
-            leads = (targets == extend_to(np.arange(count), rank + 2)) & jnp.repeat(
-                reached, choices, 0
-            )
+            leads = targets == extend_to(np.arange(count), rank + 2)
+            leads &= jnp.repeat(reached, choices, 0)
             new = [self._per_element(x, leads.argmax(1)) for x in results[: len(news)]]
             return (new, leads.any(1)), tables
 
@@ -348,9 +329,7 @@ def select_state(
         ranks = range(len(shape), -1, -1)
     for rank in ranks:
         own = table.shape[1 : rank + 1]
-        if fits(own, batch_shape) and fits(
-            plate_shape, with_rank(np.empty(own, bool), len(plate_shape)).shape
-        ):
+        if fits(own, batch_shape) and fits(plate_shape, (1,) * len(plate_shape) + own):
             return table[in_batch([state], own)]
     return None
 
