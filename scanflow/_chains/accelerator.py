@@ -145,9 +145,8 @@ class Accelerator(StepHandler):
             )
         live = np.broadcast_to(extend_to(live, len(shape)), shape)
         self.coordinates[name] = whole = whole.reshape(shape)
-        self.sparse[id(whole)] = Sparse(
-            values, np.where(live, live.cumsum().reshape(shape) - 1, -1)
-        )
+        places = np.where(live, live.cumsum().reshape(shape) - 1, -1)
+        self.sparse[id(whole)] = Sparse(values, places)
         self._laid_out.append(whole)
 
     def process_step(self, msg: Message, loops: list[Frame]) -> None:
@@ -164,29 +163,27 @@ class Accelerator(StepHandler):
         notes.unmasked_fn = msg["fn"] if self._whitens else None
         if method is None or msg["value"] is not None or (method == "marginalize" and not loops):
             return
-        notes.label, shape = msg["name"], planned_shape(msg)
+        label = notes.label = msg["name"]
+        plan, shape = self.plan, planned_shape(msg)
         whole = (*(loop.context.length for loop in loops), *shape)
-        if notes.label in FRAMES[0].context.assumptions.not_accelerated:
+        if label in FRAMES[0].context.assumptions.not_accelerated:
             return
-        if method != "marginalize" and whole != self.plan.shapes[notes.label]:
-            self.findings.refusals[notes.label] = (
-                f"its shape is {whole}, not {self.plan.shapes[notes.label]}"
-            )
+        if method != "marginalize" and whole != plan.shapes[label]:
+            self.findings.refusals[label] = f"its shape is {whole}, not {plan.shapes[label]}"
             return
         if msg["scale"] is not None:
-            self.findings.refusals[notes.label] = "it is scaled or subsampled"
-            self.informed.update([notes.label] * (method == "marginalize"))
-            self._require_no_coordinates(notes.label)
+            self.findings.refusals[label] = "it is scaled or subsampled"
+            if method == "marginalize":
+                self.informed.add(label)
+            self._require_no_coordinates(label)
             return
-        label, plan = notes.label, self.plan
         if label in plan.non_centred and (has_mask(msg["fn"]) or not location_scale(msg["fn"])):
             self.findings.refusals[label] = "it is masked, or not location-scale"
             self._require_no_coordinates(label)
             return
         method = "pack" if label in plan.eigenbasis.paths or label in plan.non_centred else method
         notes.method, notes.unmasked_fn = method, msg["fn"]
-        is_unset = notes.label not in self.coordinates or notes.label in self.starting
-        if method != "marginalize" and is_unset:
+        if method != "marginalize" and (label not in self.coordinates or label in self.starting):
             notes.method = "pack"  # the model is being simulated, so the site is drawn as written
             return
         # Mark it as observed, so that outer handlers do not treat it as a latent site.
@@ -194,9 +191,8 @@ class Accelerator(StepHandler):
         if method == "pack":
             self._unpack(msg, loops, shape)
         else:
-            msg["value"] = loops[-1].latent_input(
-                notes.label, jax.ShapeDtypeStruct(shape, jnp.result_type(float))
-            )
+            like = jax.ShapeDtypeStruct(shape, jnp.result_type(float))
+            msg["value"] = loops[-1].latent_input(label, like)
 
     def _outside_frames(self, msg: Message) -> None:
         """Note a parameter's name, or send a planned site on from a frame of its own.
@@ -210,9 +206,8 @@ class Accelerator(StepHandler):
             return
 
         def body(frame: Frame) -> tuple[Array, list[Site]]:
-            return apply_stack({**msg, "kwargs": {**msg["kwargs"]}})["value"], Closing(
-                frame
-            ).sites()
+            sent = apply_stack({**msg, "kwargs": {**msg["kwargs"]}})
+            return sent["value"], Closing(frame).sites()
 
         with using_stack(STACK[: STACK.index(self) + 1]):
             context = Context("sf.accelerate", "branch")
@@ -229,9 +224,8 @@ class Accelerator(StepHandler):
                 self.transport.reach(name)
                 self._lay_out(name, self.transport.values[name])
         transform, form = biject_to(fn.support), location_scale(fn)
-        row = given.step_value(
-            self.coordinates[name], transform.inverse_shape(shape), loops, name
-        ).value
+        unconstrained_shape = transform.inverse_shape(shape)
+        row = given.step_value(self.coordinates[name], unconstrained_shape, loops, name).value
 
         def by_entry(terms: Array) -> Array:
             return jnp.sum(terms, range(len(shape) - fn.event_dim, jnp.ndim(terms)))
@@ -299,9 +293,8 @@ class _Unconstrained(Wrapper):
 
     def __init__(self, base_dist: Distribution, log_det: Array) -> None:
         self.base_dist, self.log_det = base_dist, log_det
-        super().__init__(
-            jnp.broadcast_shapes(base_dist.batch_shape, log_det.shape), base_dist.event_shape
-        )
+        batch_shape = jnp.broadcast_shapes(base_dist.batch_shape, log_det.shape)
+        super().__init__(batch_shape, base_dist.event_shape)
 
     def log_prob(self, value: Array, intermediates: object = None) -> Array:
         return self.base_dist.log_prob(value) + self.log_det

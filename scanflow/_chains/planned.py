@@ -78,10 +78,10 @@ class PlannedChain(Chain):
             return None
         if not loop.length:
             accelerator.refuse(context, dict.fromkeys(chain.names, "its loop has no steps"))
-        sizes = (
-            sum(x.size for x in own) for own in ([x.old for x in chain.state], chain.latent_inputs)
-        )
-        accelerator.findings.sizes |= dict.fromkeys(chain.names, Size(next(sizes), next(sizes), 1))
+        # Until the proof finds its members, the chain counts as a single one.
+        state = sum(leaf.old.size for leaf in chain.state)
+        shocks = sum(var.size for var in chain.latent_inputs)
+        accelerator.findings.sizes |= dict.fromkeys(chain.names, Size(state, shocks, 1))
         chain.prove(context, obstacles := Obstacles(chain))
         if obstacles.reasons:
             chain.refuse(accelerator, context, obstacles.reasons)

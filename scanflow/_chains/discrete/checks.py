@@ -51,11 +51,8 @@ def too_many_states(
     `found` counts the distinct values that each leaf took. If a leaf accumulates, like a counter,
     the error names it. Otherwise it reports an estimate of the number of states.
     """
-    growing = [
-        (n, leaf.path)
-        for n, leaf in zip(found, leaves, strict=True)
-        if _accumulates(graph, leaf, leaves)
-    ]
+    pairs = zip(found, leaves, strict=True)
+    growing = [(count, leaf.path) for count, leaf in pairs if _accumulates(graph, leaf, leaves)]
     if growing:
         return ValueError(
             f"{primitive}: {max(growing)[1]} accumulates the summed-out states, like a counter, a "
@@ -108,9 +105,8 @@ def check_independent(
         facts = proof.settle(graph, {choice: own}, [(leaf.old, leaf.new) for leaf in state])
         found = proof.run(graph, facts, densities)
         is_mixed = any(np.any(facts.get(leaf.old) == MIXED) for leaf in state)
-        if is_mixed or not all(
-            x is None or (fits(own.shape, x.shape) and agrees(x, own)) for x in found
-        ):
+        are_own = (x is None or (fits(own.shape, x.shape) and agrees(x, own)) for x in found)
+        if is_mixed or not all(are_own):
             where = f" (in `{proof.culprit.name}`)" if proof.culprit else ""
             raise ValueError(
                 f"site '{name}' is summed out for each element of its plate separately, but the "
@@ -143,10 +139,8 @@ def check_outer_variables(
     trace = mode.summing_trace.trace if mode.summing_trace else {}
     for dim in range(-len(batch_shape), -mode.plate_rank):
         name = funsor_axis_name(dim) if batch_shape[dim] > 1 and trace else None
-        if (
-            name in trace
-            and {x.dim for x in trace[name]["cond_indep_stack"] if x.size > 1} - plates
-        ):
+        frames = trace[name]["cond_indep_stack"] if name in trace else ()
+        if {x.dim for x in frames if x.size > 1} - plates:
             raise ValueError(
                 f"site '{site}' ties the elements of the enumerated '{name}' to a state that they "
                 "all share, so they cannot be summed one by one. Put both in the same plates, or "

@@ -110,11 +110,9 @@ class _Steps:
     @cached_property
     def _chain(self) -> OverTime | None:
         summation = self._summation
-        return (
-            summation.over_time(summation.grid, None, is_whole=True)
-            if summation.final_site
-            else None
-        )
+        if not summation.final_site:
+            return None
+        return summation.over_time(summation.grid, None, is_whole=True)
 
     @property
     def _grid(self) -> Grid:
@@ -140,9 +138,8 @@ class _Steps:
 
     def _over_steps(self, factor: Factor, inclusive: bool = False) -> Factor:
         """For each step, the sum of a factor over the steps that are evidence."""
-        table = jnp.broadcast_to(
-            factor.table, (self._summation.loop.length, *factor.table.shape[1:])
-        )
+        length = self._summation.loop.length
+        table = jnp.broadcast_to(factor.table, (length, *factor.table.shape[1:]))
         return factor._replace(table=table.cumsum(0) if inclusive else self._rest(table, [0]))
 
     def _rest(self, table: Array, axes: Sequence[int]) -> Array:
@@ -167,9 +164,8 @@ class _Steps:
             return factors
         plates = self._summation.plates[STATE]
         shares, totals = forward.messages(self._chain.trellis, self._chain.entry)
-        start = jnp.broadcast_to(
-            np.where(np.arange(shares.shape[-1]), -np.inf, 0), shares[:1].shape
-        )
+        in_first_state = np.where(np.arange(shares.shape[-1]), -np.inf, 0)
+        start = jnp.broadcast_to(in_first_state, shares[:1].shape)
         before = jnp.moveaxis(jnp.concatenate([start.astype(shares.dtype), shares[:-1]]), -1, 0)
         earlier = jnp.concatenate([jnp.zeros_like(totals[:1]), totals[:-1].cumsum(0)])
         factors += [Factor(before, (STATE,), plates, STATE), Factor(earlier, (), plates, STATE)]
@@ -183,9 +179,8 @@ class _Steps:
         summation, carries, grid = self._summation, chain.carries, self._grid
         names, plates = (STATE, *summation.carried), summation.plates[STATE]
         sizes = (carries.count, *(len(grid.choices[name][1]) for name in summation.carried))
-        weights = add_up(
-            f.over(names) for f in summation.in_chain(summation.eliminated(grid, None))
-        )
+        factors = summation.in_chain(summation.eliminated(grid, None))
+        weights = add_up(factor.over(names) for factor in factors)
         switches = []
         for var in carries.space.switches:
             table, on = grid.tabulate(var)
@@ -208,8 +203,7 @@ class _Steps:
         if self._last is not None:
             states = np.arange(sizes[0]).reshape((-1,) + (1,) * len(batch_shape))
             end = jnp.where(states == self._last, end, -jnp.inf)
-        _, stacked = lax.scan(step, end, rows, reverse=True)
-        ahead, totals = stacked
+        _, (ahead, totals) = lax.scan(step, end, rows, reverse=True)
         later = jnp.concatenate([lax.cumsum(totals[1:], reverse=True), jnp.zeros_like(totals[:1])])
         message = Factor(jnp.moveaxis(ahead, 0, len(names)), names, plates, STATE)
         return [message, Factor(later, (), plates, STATE)]
@@ -239,10 +233,8 @@ class _Steps:
             shares *= summation.padded(summation.grid.tabulate(site.live)[0], 1)[..., None]
         plates = summation.plates[STATE]
         others = [x for x in self._terms if all(x.site is not y.site for y in summation.terms)]
-        evidence = [
-            Factor(totals, (), plates, name),
-            *(summation.factor(summation.grid, x) for x in others),
-        ]
+        evidence = [Factor(totals, (), plates, name)]
+        evidence += [summation.factor(summation.grid, x) for x in others]
         evidence = [self._with_entry_axes(self._over_steps(x, inclusive=True), 1) for x in evidence]
         value = Factor(jnp.moveaxis(shares, -1, 1), (), plates, name)
         return _Estimate({PROBABILITY: value}, evidence, plates)
@@ -262,9 +254,8 @@ class _Steps:
         for name, var in site.results.items():
             if name in _CHANNELS or name.startswith(_EVIDENCE):
                 table, variables = self._grid.tabulate(var)
-                factor = Factor(
-                    jnp.moveaxis(table, -1, -rank - 1), variables, open_plates, spec.name
-                )
+                table = jnp.moveaxis(table, -1, -rank - 1)
+                factor = Factor(table, variables, open_plates, spec.name)
                 if name in _CHANNELS:
                     values[name] = factor
                 else:
@@ -324,10 +315,8 @@ class _Steps:
         if DRAW in tables and key is not None:
             scores = weights + jnp.log(tables[PROBABILITY])  # a draw comes from where it is live
             picks = jnp.argmax(scores + jax.random.gumbel(key, scores.shape), 0, keepdims=True)
-            draws = jnp.broadcast_to(
-                tables[DRAW], np.broadcast_shapes(tables[DRAW].shape, scores.shape)
-            )
-            means[DRAW] = jnp.take_along_axis(draws, picks, 0)[0]
+            shape = np.broadcast_shapes(tables[DRAW].shape, scores.shape)
+            means[DRAW] = jnp.take_along_axis(jnp.broadcast_to(tables[DRAW], shape), picks, 0)[0]
         open_plates &= plates
         values = {k: Factor(x, names[1:], open_plates, values[k].site) for k, x in means.items()}
         return _Estimate(values, evidence, open_plates)

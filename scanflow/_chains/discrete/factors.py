@@ -116,9 +116,8 @@ class Factor(NamedTuple):
     def over(self, variables: Sequence[str]) -> Array:
         """The table with one axis for each of `variables`, of size 1 where it has none."""
         own = [name for name in variables if name in self.variables]
-        table = jnp.moveaxis(
-            self.table, [self.variables.index(name) for name in own], range(len(own))
-        )
+        axes = [self.variables.index(name) for name in own]
+        table = jnp.moveaxis(self.table, axes, range(len(own)))
         return jnp.expand_dims(table, [i for i, name in enumerate(variables) if name not in own])
 
     def within(
@@ -166,8 +165,7 @@ def eliminate(
         factors = [factor for factor in factors if name not in factor.variables]
         if group:
             others = tuple(dict.fromkeys(v for f in group for v in f.variables if v != name))
-            table = semiring(
-                add_up(f.over((name, *others)) for f in group), 0, semiring.new_key(steps)
-            )
+            joint = add_up(f.over((name, *others)) for f in group)
+            table = semiring(joint, 0, semiring.new_key(steps))
             factors.append(Factor(table, others, plates_of[name], name))
     return factors

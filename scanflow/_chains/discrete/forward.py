@@ -144,8 +144,7 @@ def messages(trellis: Trellis, entry: Array) -> tuple[Array, Array]:
         return alpha, (alpha, total)
 
     rows = trellis.varying, trellis.arrival, trellis.active, None
-    _, stacked = lax.scan(step, alpha, rows)
-    shares, totals = stacked
+    _, (shares, totals) = lax.scan(step, alpha, rows)
     return jnp.concatenate([alpha[None], shares]), jnp.concatenate([total[None], totals])
 
 
@@ -191,9 +190,8 @@ def _fastest_pass(
     def in_log_space(trellis: Trellis, alpha: Array) -> tuple[Array, Array]:
         # Recomputing a step in the backward pass keeps the memory at K numbers a step.
         step = jax.checkpoint(lambda x, row: _step(trellis, semiring, x, row), prevent_cse=False)
-        last, totals = lax.scan(
-            step, alpha, (trellis.varying, trellis.arrival, trellis.active, keys)
-        )
+        rows = trellis.varying, trellis.arrival, trellis.active, keys
+        last, totals = lax.scan(step, alpha, rows)
         return last, totals.sum(0)
 
     if type(semiring) is not Semiring:
@@ -262,7 +260,7 @@ def _ending_with_a_step(trellis: Trellis) -> Trellis:
 
     varying = None if trellis.varying is None else moved(trellis.varying)
     active = without_step(trellis.active, last).at[-1].set(True)
-    return Trellis(trellis.sources, trellis.fixed, varying, moved(trellis.arrival), active)
+    return trellis._replace(varying=varying, arrival=moved(trellis.arrival), active=active)
 
 
 def normalised(alpha: Array, axis: int = -1) -> tuple[Array, Array]:

@@ -57,6 +57,10 @@ class Partial(NamedTuple):
     symbols: np.ndarray
 
 
+def _varies(values: Sequence[Partial]) -> bool:
+    return any((value.symbols < 0).any() for value in values)
+
+
 class Route(NamedTuple):
     """The transition by which the search first reached a state."""
 
@@ -84,7 +88,7 @@ class StateSpace(NamedTuple):
 
     @property
     def varies_in_time(self) -> bool:
-        return any((leaf.symbols < 0).any() for state in self.states for leaf in state)
+        return any(map(_varies, self.states))
 
 
 class TooManyStates(Exception):
@@ -229,11 +233,8 @@ class Search:
 
     def _apply(self, node: Node, numbers: Sequence[int]) -> list[int]:
         """Run one node on partly known arrays. An output that cannot be found gets new symbols."""
-        if (
-            node.has(Trait.PASSES_ON)
-            or node.name == "stop_gradient"
-            or concrete.is_relabelling(node)
-        ):
+        is_identity = node.has(Trait.PASSES_ON) or node.name == "stop_gradient"
+        if is_identity or concrete.is_relabelling(node):
             return [numbers[0]]
 
         values = [self._values[number] for number in numbers]
@@ -243,9 +244,8 @@ class Search:
             parts = (np.choose(which, part) for part in zip(*values[1:], strict=True))
             return [self._number(*parts)]
         if all(is_known) and not node.has_effects:
-            return list(
-                map(self._number, concrete.bind_now(node, [value.known for value in values]))
-            )
+            results = concrete.bind_now(node, [value.known for value in values])
+            return list(map(self._number, results))
         by_var = dict(zip(node.inputs, values, strict=True))
         indices = {var: by_var[var].known for var in node.index_operands}
         if node.has(Trait.MOVES) and not any(by_var[var].symbols.any() for var in indices):
@@ -258,12 +258,9 @@ class Search:
             fits = values[other].known.shape == node.outputs[0].shape
             if fits and (values[factor].known == 1).all():
                 return [numbers[other]]
-            if not values[factor].known.any() and not self._varies(values):
+            if not values[factor].known.any() and not _varies(values):
                 return [self._number(np.zeros(node.outputs[0].shape, node.outputs[0].dtype))]
-        return [self._symbol(var, self._varies(values)) for var in node.outputs]
-
-    def _varies(self, values: Sequence[Partial]) -> bool:
-        return any((value.symbols < 0).any() for value in values)
+        return [self._symbol(var, _varies(values)) for var in node.outputs]
 
     def _number(self, known: Any, symbols: Any = None) -> int:
         """A small integer that stands for a partial array, so that states compare quickly."""

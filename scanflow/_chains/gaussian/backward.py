@@ -103,9 +103,8 @@ def backward(system: System, last: Array | None = None) -> Backward:
         spans = lax.associative_scan(_joined, steps, reverse=True)
         messages = jnp.concatenate([spans.message[1:], end[None]])
         # A message of low rank shares its constant with u in no fixed way, so both are the span's.
-        return finished(
-            _factorised(*rows, messages), messages, spans.message[0], spans.unexplained[0]
-        )
+        r = _factorised(*rows, messages)
+        return finished(r, messages, spans.message[0], spans.unexplained[0])
 
     return in_parallel_or_in_order(in_parallel, in_order)
 

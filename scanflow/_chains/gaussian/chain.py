@@ -18,10 +18,7 @@ from scanflow._chains.gaussian.evidence import log_evidence
 from scanflow._chains.gaussian.linear import scaled, without_dead
 from scanflow._chains.gaussian.logs import ChainInLogs, FilterInLogs
 from scanflow._chains.gaussian.square_root import KalmanFilter
-from scanflow._chains.gaussian.system import (
-    System,
-    shifted,
-)
+from scanflow._chains.gaussian.system import System, shifted
 from scanflow._chains.integrated import IntegratedChain
 from scanflow._chains.members import parted
 from scanflow._chains.obstacles import Obstacles
@@ -34,6 +31,10 @@ from scanflow._sites.gaps import Marginal, observed_factor
 from scanflow._sites.normal import NormalForm
 from scanflow._trace.frame import Context
 from scanflow._types import Array, Key, Shape
+
+# The largest state that is filtered. A step's cost is cubic in the size of the state, so beyond
+# this it is cheaper to sample the path.
+MOST_COORDINATES = 128
 
 
 class _Model(NamedTuple):
@@ -48,7 +49,19 @@ class _Model(NamedTuple):
 class GaussianChain(ChainInLogs, IntegratedChain):
     def prove(self, context: Context, obstacles: Obstacles) -> None:
         super().prove(context, obstacles)
-        self.require_small(obstacles)
+        # The size is checked last, since only a chain without other obstacles has members.
+        if obstacles.reasons:
+            return
+        if (size := max(self.state_size, self.latent_size)) <= MOST_COORDINATES:
+            return
+        # Only the smallest sites are refused. If the members are coupled only by a site that they
+        # share, they become independent once NUTS samples that site.
+        sizes = {x.site.spec.label: x.form.loc.size for x in self.latents}
+        obstacles.add(
+            (name for name in sizes if sizes[name] == min(sizes.values())),
+            f"its chain has {size} coupled coordinates, and a state of more than "
+            f"{MOST_COORDINATES} is too large to be worth it",
+        )
 
     def prove_tractable(self, obstacles: Obstacles) -> None:
         for _, site, term in self.dependents:
@@ -98,9 +111,8 @@ class GaussianChain(ChainInLogs, IntegratedChain):
         filter = FilterInLogs(self, *parts) if has_logs else KalmanFilter(*parts)
         accelerator, name = context.require(Accelerator), self.names[0]
         if name in accelerator.last:  # later sites read the last state, so NUTS samples it
-            z = accelerator.at_this_step(
-                context, accelerator.last[name], self.last_state_shape, name
-            )
+            shape = self.last_state_shape
+            z = accelerator.at_this_step(context, accelerator.last[name], shape, name)
             last = filter.fix_last_state(z) + model.path[:, -1]
             filter.last_state = self.from_logs(last, model.last_signs)
         return filter

@@ -32,8 +32,6 @@ from scanflow._tuning import tuning
 from scanflow._types import Array, Mask
 
 T = TypeVar("T")
-# A step costs the cube of this, and beyond it sampling the path is the cheaper.
-MOST_COORDINATES = 128
 
 
 def without_dead(form: NormalForm) -> NormalForm:
@@ -109,21 +107,6 @@ class NormalChain(PlannedChain):
         others = (x.site.spec.label for x in self.latents if x.term.normal is None)
         obstacles.add(others, "it is masked, or is not normal in every branch")
         super().prove(context, obstacles)
-
-    def require_small(self, obstacles: Obstacles) -> None:
-        """The last part of a proof, since only a chain without other obstacles has members."""
-        if (
-            obstacles.reasons
-            or (size := max(self.state_size, self.latent_size)) <= MOST_COORDINATES
-        ):
-            return
-        # Members that are tied only by a site that they share come apart once that is given.
-        sizes = {x.site.spec.label: x.form.loc.size for x in self.latents}
-        obstacles.add(
-            (name for name in sizes if sizes[name] == min(sizes.values())),
-            f"its chain has {size} coupled coordinates, and a state of more than "
-            f"{MOST_COORDINATES} is too large to be worth it",
-        )
 
     @property
     def forms(self) -> list[NormalForm]:

@@ -158,7 +158,6 @@ class FilterInLogs(KalmanFilter):
             return _exp_where(self._is_log, super().sample(key))
         # Up to a constant, the log density of the sites is -|z|^2 / 2 less the sum of the logs.
         # That sum is affine in z, so the mode is at minus its gradient.
-        z = -jax.grad(lambda z: self.values_at(z).sum(where=self._is_log))(
-            jnp.zeros(self.noise_shape)
-        )
+        origin = jnp.zeros(self.noise_shape)
+        z = -jax.grad(lambda z: self.values_at(z).sum(where=self._is_log))(origin)
         return _exp_where(self._is_log, self.values_at(z))

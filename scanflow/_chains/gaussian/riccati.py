@@ -96,14 +96,8 @@ def _condition(system: System, future: Array | None) -> Gains:
 
     parts, (spread, log_precisions) = repeat(step, parts, m)
     feedback, residuals, transition, *slope = (x[:, m:] for x in parts)
-    return Gains(
-        feedback,
-        transposed(spread),
-        log_precisions,
-        transition,
-        residuals,
-        slope[0] if slope else jnp.zeros_like(transition[:1]),
-    )
+    linear = slope[0] if slope else jnp.zeros_like(transition[:1])
+    return Gains(feedback, transposed(spread), log_precisions, transition, residuals, linear)
 
 
 class _Span(NamedTuple):
@@ -119,9 +113,8 @@ def _cost_before(span: _Span, future: Array) -> tuple[Array, Array]:
     curvature = future[:, :-1]
     weighing = identity(len(future), len(future), future) + product(curvature, span.covariance)
     pulled = shifted(product(curvature, span.transition), future[:, -1])
-    return span.cost + product(
-        transposed(span.transition[:, :-1]), _solve(weighing, pulled)
-    ), weighing
+    later = product(transposed(span.transition[:, :-1]), _solve(weighing, pulled))
+    return span.cost + later, weighing
 
 
 def _joined(later: _Span, earlier: _Span) -> _Span:
@@ -140,9 +133,8 @@ def _single_steps(system: System, alone: Gains) -> _Span:
     cost = add_up(
         product(transposed(x[:, :-1]), x) for x in (alone.feedback, alone.residuals) if len(x)
     )
-    return _Span(
-        alone.transition, product(noise, transposed(noise)), shifted(cost, alone.slope[0, :-1])
-    )
+    covariance = product(noise, transposed(noise))
+    return _Span(alone.transition, covariance, shifted(cost, alone.slope[0, :-1]))
 
 
 def solve(system: System) -> Gains:

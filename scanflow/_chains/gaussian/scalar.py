@@ -32,10 +32,8 @@ def scalar_filter(system: System) -> tuple[Array, Array, Array]:
     def step(moments: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
         (mean, variance), (factor, offset, noise, curvature, slope) = moments, row
         kept = divided(factor, 1 + curvature * variance)
-        return (
-            kept * (mean - variance * slope) + offset,
-            kept * factor * variance + noise,
-        ), moments
+        next_mean = kept * (mean - variance * slope) + offset
+        return (next_mean, kept * factor * variance + noise), moments
 
     start = system.start[0], jnp.zeros_like(system.start[0])
     rows = factor, offset, noise, curvature, slope
@@ -44,8 +42,5 @@ def scalar_filter(system: System) -> tuple[Array, Array, Array]:
     pull, path = (divided(x, weight) for x in (curvature * mean + slope, mean - variance * slope))
     of_state = variance * pull * pull + jnp.log(weight)
     deviance = ((loadings * path + constants) ** 2).sum(0) + of_state
-    return (
-        log_jacobian - deviance.sum() / 2,
-        jnp.concatenate([path, last[None]])[None],
-        last_variance,
-    )
+    log_evidence = log_jacobian - deviance.sum() / 2
+    return log_evidence, jnp.concatenate([path, last[None]])[None], last_variance

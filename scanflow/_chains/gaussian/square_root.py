@@ -165,9 +165,8 @@ class KalmanFilter(Filter):
         # The message is factor^-1 (state - last), less the directions in which the state is known.
         eye = jnp.broadcast_to(jnp.eye(len(z)), factor.shape)
         is_known = jnp.diagonal(factor, 0, -2, -1)[..., None] == 0
-        rows = solve_triangular(
-            factor + is_known * eye, jnp.concatenate([eye, -last], -1), lower=True
-        )
+        difference = jnp.concatenate([eye, -last], -1)
+        rows = solve_triangular(factor + is_known * eye, difference, lower=True)
         # With this weight, the variance that is left is that of rounding.
         self._last = jnp.where(is_known, 0, rows) / np.sqrt(jnp.finfo(last.dtype).eps)
         return last[..., 0].T
@@ -219,9 +218,8 @@ class KalmanFilter(Filter):
         def forwards(state: Normal, row: tuple) -> tuple[Normal, tuple[Array, ...]]:
             (transition, values), residuals = row
             mean, root = self.predict(state, row[0])
-            both = Normal(
-                jnp.pad(mean, (size, 0)), jnp.r_[jnp.eye(size, shocks + size, shocks), root]
-            )
+            root = jnp.r_[jnp.eye(size, shocks + size, shocks), root]
+            both = Normal(jnp.pad(mean, (size, 0)), root)
             mean, root = lax.scan(_observe, both, jnp.pad(residuals, [(0, 0), (size, 0)]))[0]
             after = Normal(mean[size:], root[size:]).of(jnp.r_[transition, values])
             mean, root = jnp.r_[after.mean, mean[:size]], jnp.r_[after.root, root[:size]]
@@ -244,9 +242,8 @@ class KalmanFilter(Filter):
             return lax.scan(backwards, fresh, rows, reverse=True)[1]
 
         keys = jax.random.split(key, self._system.start.shape[1])
-        return jax.vmap(of_member, (0, 1, 0), 1)(
-            self.init(), (self.steps, self.observations[0]), keys
-        )
+        rows = self.steps, self.observations[0]
+        return jax.vmap(of_member, (0, 1, 0), 1)(self.init(), rows, keys)
 
     def values_at(self, noise: Array | None) -> Array:
         """The sites' values, `(T, N, m)`, on the `posterior_path` of this noise."""

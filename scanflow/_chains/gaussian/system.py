@@ -175,9 +175,8 @@ def cholesky_rows(gram: Array) -> Array:
     def step(rest: Array, j: Array | int) -> tuple[Array, Array]:
         is_positive = rest[j, j] > floor * jnp.abs(gram[j, j])
         is_later = (jnp.arange(len(gram)) >= j).reshape(-1, *[1] * (gram.ndim - 2))
-        row = jnp.where(is_positive & is_later, rest[j], 0) * lax.rsqrt(
-            jnp.where(is_positive, rest[j, j], 1)
-        )
+        pivot = jnp.where(is_positive, rest[j, j], 1)
+        row = jnp.where(is_positive & is_later, rest[j], 0) * lax.rsqrt(pivot)
         return rest - product(row[:, None], row[None]), row
 
     return repeat(step, gram, len(gram))[1]
@@ -201,9 +200,10 @@ def states(transition: Array, start: Array) -> Array:
         path = applied(lax.associative_scan(compose, transition, axis=2), start[:, None])
         return jnp.concatenate([start[:, None], path], 1)
 
-    return in_parallel_or_in_order(
-        in_parallel, lambda: over_time(lambda x, rows: applied(rows, x), start, transition)
-    )
+    def in_order() -> Array:
+        return over_time(lambda x, rows: applied(rows, x), start, transition)
+
+    return in_parallel_or_in_order(in_parallel, in_order)
 
 
 def given_own_step(system: System) -> tuple[System, Array]:

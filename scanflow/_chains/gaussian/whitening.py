@@ -148,9 +148,8 @@ class Whitening(NormalChain):
         terms = -(path.shocks**2 + log_precisions + np.log(2 * np.pi)) / 2
         terms = jnp.where(is_scored, jnp.where(is_valid, terms, jnp.nan), 0)
         olds, sites = [leaf.old for leaf in self.state], list(loop.outputs.sites)
-        arrays = parted(self.members.leaves, path.before) + parted(
-            self.members.latents, path.values
-        )
+        arrays = parted(self.members.leaves, path.before)
+        arrays += parted(self.members.latents, path.values)
         series = {
             v: x.astype(v.dtype) for v, x in zip(olds + self.latent_inputs, arrays, strict=True)
         }
@@ -165,9 +164,8 @@ class Whitening(NormalChain):
         if damping is not None:
             are_shocks = all(constant_value(loop.graph, v) is not None for v in self.parameters)
             is_centred = jnp.full(loop.length, self._copies_its_sites and not are_shocks)
-            progress = Progress(
-                path, jnp.where(is_scored, log_precisions, 0), is_scored, is_centred
-            )
+            narrowing = jnp.where(is_scored, log_precisions, 0)
+            progress = Progress(path, narrowing, is_scored, is_centred)
             # It is flipped twice in a reverse loop, since an anchor is in the order of the steps.
             progress = jax.tree.map(as_series, self.in_order_of_xs(progress))
             sites.append(side_output(self.names[0], progress))
@@ -293,9 +291,8 @@ class Whitening(NormalChain):
             values = jnp.zeros_like(shocks)
             for _ in range(self.rounds):
                 forms = self.evaluate(row, jnp.concatenate([state, values]), self.forms)
-                pairs = zip(
-                    map(without_dead, forms), parted(self.members.latents, shocks), strict=True
-                )
+                forms = list(map(without_dead, forms))
+                pairs = zip(forms, parted(self.members.latents, shocks), strict=True)
                 values = self.of_latents(
                     [jnp.where(x.is_scored, x.loc + scaled(x, own), 0) for x, own in pairs]
                 )

@@ -74,9 +74,8 @@ class ParticleChain(Chain):
         first, length = request.first, self.loop.length
         start, skipped = step.first(inputs.fixed), list[Array]()
         if first:
-            start, skipped = filter.skip(
-                inputs.fixed, {v: x[:first] for v, x in inputs.rows.items()}
-            )
+            earlier = {var: x[:first] for var, x in inputs.rows.items()}
+            start, skipped = filter.skip(inputs.fixed, earlier)
             inputs = inputs._replace(rows={var: x[first:] for var, x in inputs.rows.items()})
         records = filter.run(start, inputs.fixed, inputs.rows, length - first, seed, pick_key)
 

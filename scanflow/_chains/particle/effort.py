@@ -55,10 +55,8 @@ def accuracy_of(errors: Mapping[str, Array], work: int) -> Accuracy:
             jnp.isnan(own).any(),
         )
     for name, own in errors.items():
-        worst, typical = (
-            own.max(initial=0),
-            jnp.sqrt((own**2).sum() / jnp.maximum((own > 0).sum(), 1)),
-        )
+        worst = own.max(initial=0)
+        typical = jnp.sqrt((own**2).sum() / jnp.maximum((own > 0).sum(), 1))
         falls_short |= (worst > targets[0]) | (typical > targets[1])
         failures.add(
             f"site '{name}': the particle filter has degenerated at the step of {{entry}}, even "

@@ -31,6 +31,7 @@ from scanflow._chains.particle.noise import Request
 from scanflow._chains.particle.resampling import resample
 from scanflow._chains.particle.step import Outcome, Particle, Step, parted
 from scanflow._ir.graph import Var
+from scanflow._ir.trees import is_key
 from scanflow._types import Array, Key, Tensor
 
 _LARGEST_GUIDED = 20  # coordinates of noise and features; with more, a fitted guide gains nothing
@@ -145,11 +146,11 @@ class ParticleFilter:
             zeros.astype("int32"),
             zeros,
         )
-        return lax.scan(
-            lambda cloud, xs: self._one_step(cloud, {**fixed, **xs[0]}, xs[1]),
-            cloud,
-            (rows, chances),
-        )[1]
+
+        def step(cloud: Cloud, xs: tuple[Row, _Chance]) -> tuple[Cloud, Record]:
+            return self._one_step(cloud, {**fixed, **xs[0]}, xs[1])
+
+        return lax.scan(step, cloud, (rows, chances))[1]
 
     def _one_step(self, cloud: Cloud, row: Row, chances: _Chance) -> tuple[Cloud, Record]:
         layout = self._layout
@@ -219,11 +220,8 @@ class ParticleFilter:
             picks[-1],
             self._is_consistent(outcome, scored),
         )
-        return (
-            cloud._replace(particles=particles, log_weights=running[-1], scored=scored),
-            outcome,
-            record,
-        )
+        cloud = cloud._replace(particles=particles, log_weights=running[-1], scored=scored)
+        return cloud, outcome, record
 
     def _propose(
         self, cloud: Cloud, row: Row, tables: Tables, chance: _Chance
@@ -284,9 +282,8 @@ class ParticleFilter:
         """The cloud after resampling, and each new particle's parent."""
         shape, halves = cloud.log_weights.shape, (self._layout.members, 2, self._half)
         if not tables.features.shape[0]:  # nothing is carried, so every particle is as good
-            return cloud._replace(log_weights=jnp.zeros(shape)), jnp.broadcast_to(
-                _pick(jax.nn.softmax(cloud.log_weights), chance.levels[-1])[:, None], shape
-            )
+            parent = _pick(jax.nn.softmax(cloud.log_weights), chance.levels[-1])[:, None]
+            return cloud._replace(log_weights=jnp.zeros(shape)), jnp.broadcast_to(parent, shape)
         arrays = [*outcome.state, *outcome.values]
         features = _rows(jnp.concatenate(list(map(_as_feature, arrays))), tables.features)
         features = _standardised(features)
@@ -322,9 +319,8 @@ class ParticleFilter:
 
         def back(chosen: Array, xs: tuple) -> tuple[Array, list[Array]]:
             number, values, parents, last = xs
-            chosen = jnp.where(
-                jnp.minimum(origins, len(records.last)) == number + 1, last[:, None], chosen
-            )
+            ends_here = jnp.minimum(origins, len(records.last)) == number + 1
+            chosen = jnp.where(ends_here, last[:, None], chosen)
             pairs = zip(values, self._owners.values, strict=True)
             path = [jnp.take_along_axis(x, chosen[owners], -1) for x, owners in pairs]
             return jnp.take_along_axis(parents, chosen, -1), path
@@ -368,8 +364,7 @@ def _pick(weights: Array, levels: Array) -> Array:
 
 
 def _as_feature(array: Array) -> Array:
-    is_real = not jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return jnp.real(array).astype(float) if is_real else jnp.zeros(array.shape)
+    return jnp.zeros(array.shape) if is_key(array) else jnp.real(array).astype(float)
 
 
 def _standardised(features: Array) -> Array:

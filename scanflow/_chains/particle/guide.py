@@ -148,10 +148,8 @@ def _fitted(
     moments = _product("imn,jmn,mn->mij", both, both, weights)
     # A few particles' worth of the old guide keeps the fit from following its own noise.
     moments += jnp.diag(np.r_[0.0, np.ones(len(both) - 1)]) * (weights**2).sum(-1)[:, None, None]
-    moments += (
-        jnp.eye(len(both))
-        * jnp.concatenate([np.zeros((known, len(weights))), ~is_used]).T[..., None]
-    )
+    is_padding = jnp.concatenate([np.zeros((known, len(weights))), ~is_used])
+    moments += jnp.eye(len(both)) * is_padding.T[..., None]
     root, inverse = _cholesky(moments)
     slopes = _product("mij,mjk->mik", root[:, known:, :known], inverse[:, :known, :known])
     widths = jnp.where(is_used.T, 1 + 0.4 / math.sqrt(size), 1)[..., None]

@@ -138,9 +138,8 @@ def find_owners(step: Step, row: Row) -> Owners:
         *values, terms, is_scored = proof.run(graph, facts, [*new.values, new.terms, new.is_scored])
         state = [filled(facts[var], var) for var in old.state]
         evidence = filled(proof.either(terms, is_scored), new.terms)
-        if all(map(agrees, values, own)) and not any(
-            (x == MIXED).any() for x in [*state, evidence]
-        ):
+        is_mixed = any((x == MIXED).any() for x in [*state, evidence])
+        if all(map(agrees, values, own)) and not is_mixed:
             return Owners(state, latents, np.maximum(evidence, 0))
     sizes = len(first.noise), sum(map(math.prod, step.evidence_shapes))
     return Owners([np.zeros(len(x), int) for x in first.state], *(np.zeros(n, int) for n in sizes))
@@ -189,10 +188,8 @@ def _stages(step: Step) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
     is_latent = np.zeros(order.max(initial=-1) + 1, bool)
     is_latent[order[:count]] = True
     stages = np.cumsum(is_latent & ~np.r_[True, is_latent[:-1]])[order]
-    known_in = []
-    for own, site in zip(
-        parted(np.arange(count), step.latent_shapes), sites.values(), strict=False
-    ):
+    known_in, coordinates = [], parted(np.arange(count), step.latent_shapes)
+    for own, site in zip(coordinates, step.latents.values(), strict=True):
         steps = ranks(every[:, : 2 * len(site.spec.times)])
         ends = np.zeros(len(steps), int)
         np.maximum.at(ends, steps, stages)

@@ -7,6 +7,7 @@ the other sample sites that depend on them. Every array here is flat, in one of 
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -135,9 +136,8 @@ def _parts(site: Site) -> Site:
 
 
 def _by_coordinate(entries: Array | None, shape: Shape) -> Array:
-    return jnp.broadcast_to(
-        extend_to(jnp.asarray(True if entries is None else entries), len(shape)), shape
-    )
+    entries = jnp.asarray(True if entries is None else entries)
+    return jnp.broadcast_to(extend_to(entries, len(shape)), shape)
 
 
 def _score(site: Site) -> tuple[Array, Array]:
@@ -157,9 +157,8 @@ def _score(site: Site) -> tuple[Array, Array]:
         terms = site.log_prob.reshape(shape)
     is_scored = _by_coordinate(scored_entries(site.fn, site.live), shape)
     if site.scale is not None:
-        terms = jnp.where(
-            is_scored, terms * _by_coordinate(jnp.broadcast_to(site.scale, batch_shape), shape), 0
-        )
+        scale = _by_coordinate(jnp.broadcast_to(site.scale, batch_shape), shape)
+        terms = jnp.where(is_scored, terms * scale, 0)
     return terms, is_scored
 
 
@@ -171,4 +170,4 @@ def joined(arrays: Sequence[Tensor]) -> Array:
 def parted(flat: T, shapes: Sequence[Shape]) -> list[T]:
     """Divide the first axis of an array among arrays of these shapes, each still flat."""
     ends = np.cumsum([0, *map(math.prod, shapes)])
-    return [flat[start:end] for start, end in zip(ends, ends[1:], strict=False)]  # type: ignore[index]
+    return [flat[start:end] for start, end in pairwise(ends)]  # type: ignore[index]
