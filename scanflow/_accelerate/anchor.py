@@ -43,9 +43,6 @@ _SETTLED = 0.02  # a change in log density that no longer matters
 _PINNED = 0.1
 
 
-NOT_FOUND = "no anchor was found: the density is not finite along any path that was tried"
-
-
 class _Point(NamedTuple):
     """One evaluation of the model, at some parameters and after a Newton step from some anchors.
 
@@ -73,10 +70,9 @@ def find_anchors(
     """
     suffix = accelerated.SUFFIXES["whiten"]
     white = {name + suffix for name, method in plan.methods.items() if method == "whiten"}
-    shape_of = {name: x.unconstrained_shape for name, x in info.latents.items()}
-    zeros = {
-        name: np.zeros(x, jnp.result_type(float)) for name, x in shape_of.items() if x is not None
-    }
+    shapes = {name: x.unconstrained_shape for name, x in info.latents.items()}
+    kind = jnp.result_type(float)
+    zeros = {name: np.zeros(shape, kind) for name, shape in shapes.items() if shape is not None}
     free = {name: x for name, x in zeros.items() if name not in white}
     ends = np.cumsum([x.size for x in free.values()], dtype=int)
 
@@ -90,15 +86,12 @@ def find_anchors(
         energy, run, _ = density.potential(density.with_discrete_held(fast, True), zeros | point)
         return energy, {name: value for name, value in run.outputs if name in chains}
 
-    kind = jnp.result_type(float)
-    blank = jax.tree.map(
-        lambda x: np.zeros(x.shape, x.dtype), {name: info.outputs[name].path for name in chains}
-    )
+    paths = {name: info.outputs[name].path for name in chains}
+    blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), paths)
     examples = np.zeros(ends[-1:].sum(), kind), blank, np.zeros((), kind)
     # It runs some hundreds of times, so compiling is most of its cost.
-    compiled = Staged(jax.value_and_grad(potential, has_aux=True), *examples).compiled(
-        QUICK_TO_COMPILE
-    )
+    staged = Staged(jax.value_and_grad(potential, has_aux=True), *examples)
+    compiled = staged.compiled(QUICK_TO_COMPILE)
 
     def evaluate(flat: np.ndarray, anchors: dict[str, Anchor], damping: float) -> _Point:
         (energy, progress), gradient = compiled(flat.astype(kind), anchors, np.array(damping, kind))

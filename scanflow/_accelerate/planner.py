@@ -44,6 +44,7 @@ from scanflow._types import Shape
 
 _WORTH_CHANGING = 1.25  # the least factor by which other coordinates must be expected to gain
 _TOO_LARGE = "a Kalman filter of so large a state would take longer than sampling it"
+Veto = Callable[[str, Method], str | None]  # may give a reason against a method for a site
 
 
 @user_facing
@@ -72,11 +73,11 @@ def accelerate(model: Callable, *args: object, **kwargs: object) -> Callable:
     return planned(model, (args, kwargs))
 
 
-def planned(
-    model: Callable,
-    arguments: Arguments,
-    veto: Callable[[str, Method], str | None] = lambda name, method: None,
-) -> Accelerated:
+def _no_veto(name: str, method: Method) -> None:
+    return None
+
+
+def planned(model: Callable, arguments: Arguments, veto: Veto = _no_veto) -> Accelerated:
     """`accelerate`, where `veto` may give a reason against a method for a site."""
     if not callable(model):
         raise TypeError(f"sf.accelerate takes a model, but got {type(model).__name__}.")
@@ -87,8 +88,8 @@ def planned(
     if isinstance(model, Accelerated):
         model = model.model
     bound = partial(model, *arguments[0], **arguments[1])
-    planner = _Planner(bound, veto, info := ModelInfo(bound))
-    planner.marginalize(may_weight=True)
+    planner = _Planner(bound, info := ModelInfo(bound), veto)
+    planner.marginalize(may_weight=True, at_any_cost=False)
     # The search factorises small matrices. With a core busy, threads made that 30 times slower.
     with threadpool_limits(1, "blas"):
         planner.whiten()
@@ -96,10 +97,8 @@ def planned(
     fast = planner.accelerated(model, arguments)
     if any(x.get("marginalize") == _TOO_LARGE for x in planner.verdicts.refusals.values()):
         # One pass of a filter costs little, so forecasts and scores stay exact.
-        exact = _Planner(
-            bound, lambda name, x: "unwanted" if x == "whiten" else veto(name, x), info
-        )
-        exact.marginalize(may_weight=True)
+        exact = _Planner(bound, info, veto)
+        exact.marginalize(may_weight=True, at_any_cost=True)
         if exact.plan.weighted == planner.plan.weighted:
             fast.filtered = exact.accelerated(model, arguments)
     return fast
@@ -110,10 +109,9 @@ def integrating(model: Callable, arguments: Arguments, info: ModelInfo) -> Accel
 
     `info` is that of the model as written.
     """
-    bound = partial(model, *arguments[0], **arguments[1])
-    planner = _Planner(bound, lambda name, x: "unwanted" if x == "whiten" else None, info)
+    planner = _Planner(partial(model, *arguments[0], **arguments[1]), info, _no_veto)
     planner.verdicts.requests = dict.fromkeys(planner.verdicts.requests)
-    planner.marginalize(may_weight=False)
+    planner.marginalize(may_weight=False, at_any_cost=True)
     return planner.accelerated(model, arguments)
 
 
@@ -140,11 +138,9 @@ def _differentiating() -> Iterator[None]:
 class _Planner:
     """Tries the methods in turn, each on the eligible sites that have none yet."""
 
-    def __init__(
-        self, model: Model, veto: Callable[[str, Method], str | None], info: ModelInfo
-    ) -> None:
-        self._veto = veto
-        self._model, self.plan, self._info = model, Acceleration(), info
+    def __init__(self, model: Model, info: ModelInfo, veto: Veto) -> None:
+        self._model, self._info, self._veto = model, info, veto
+        self.plan = Acceleration()
         self._marginal_info = self._info  # of the model without its marginalised sites
         self.verdicts = verdicts = Verdicts(self._info)
         for name, latent in self._info.latents.items():
@@ -198,7 +194,13 @@ class _Planner:
             live={name: self._live[name] for name in moved},
         )
 
-    def marginalize(self, may_weight: bool) -> None:
+    def marginalize(self, may_weight: bool, at_any_cost: bool) -> None:
+        """Integrate out the linear-Gaussian chains.
+
+        Args:
+            may_weight: Whether Student t sites may be written as normal ones, given weights.
+            at_any_cost: Whether to include the chains that would be faster to fit if whitened.
+        """
         if may_weight:
             self.plan = replace(self.plan, weighted=self._worth_weighting())
         names = self._candidates("marginalize")
@@ -220,7 +222,7 @@ class _Planner:
                     self.verdicts.refuse(members, "marginalize", reason)
                 elif of_carry and shape is not None:
                     last_shapes[first] = shape
-                elif self._is_costly_to_filter(members):
+                elif not at_any_cost and self._is_costly_to_filter(members):
                     self.verdicts.refuse(members, "marginalize", _TOO_LARGE)
             kept = [name for name in names if "marginalize" not in self.verdicts.refusals[name]]
             weighted = self.plan.weighted & reading(self._info.densities_read, kept)
@@ -277,9 +279,8 @@ class _Planner:
         size = sum(size_of(self._info.sites[name]) for name in effects)
         are_minor = size <= FEW_EFFECTS and not self.verdicts.any_demands(effects)
         if series and are_minor and self._whiten_by_recursion(series):
-            self.verdicts.refuse(
-                effects, "whiten", "it is too small to be worth a search of its own"
-            )
+            reason = "it is too small to be worth a search of its own"
+            self.verdicts.refuse(effects, "whiten", reason)
         elif names:
             self._whiten_jointly(names)
 
@@ -308,9 +309,8 @@ class _Planner:
             else:
                 anchors[first] = found[first].path
         whitened = [name for first in anchors for name in chains[first]]
-        self.verdicts.gains |= dict.fromkeys(
-            whitened, "by a recursion, which is cheap for so small a state"
-        )
+        gain = "by a recursion, which is cheap for so small a state"
+        self.verdicts.gains |= dict.fromkeys(whitened, gain)
         self.plan = replace(self._with(whitened, "whiten"), anchors=anchors)
         return True
 
@@ -318,7 +318,7 @@ class _Planner:
         """Compare an eigenbasis of all these sites with their shocks and with their own values."""
         names = _in_order_of_stages(self._info, names)
         trial = replace(self._with(names, "pack"), as_normal=frozenset(names))
-        reason = anchor.NOT_FOUND
+        reason = "no anchor was found: the density is not finite along any path that was tried"
         try:
             with _differentiating():
                 energy = Energy(self._model, trial, self._marginal_info, names)
