@@ -53,10 +53,8 @@ class Explanation:
 
         tables = []
         for title, depth, facts, rows in self.sections:
-            lines = [
-                row([title], "th", len(_COLUMNS)),
-                *(row([x], "td", len(_COLUMNS)) for x in facts),
-            ]
+            lines = [row([title], "th", len(_COLUMNS))]
+            lines += [row([fact], "td", len(_COLUMNS)) for fact in facts]
             lines += [row(_COLUMNS, "th"), *(row(cells, "td") for cells in rows)] if rows else []
             tables.append(f'<table style="margin-left: {2 * depth}em">{"".join(lines)}</table>')
         return "\n".join(tables) or f"<p>{self!r}</p>"
@@ -103,15 +101,10 @@ def explain(model: Callable, *args: Any, **kwargs: Any) -> Explanation:
         last = [_Section("The discrete latents cannot be summed out", 0, [str(error)], [])]
     if first.verdicts is not None:
         verdicts = [f"{name}: {verdict}" for name, verdict in first.verdicts.items()]
-        last.insert(
-            0,
-            _Section(
-                "sf.accelerate", 0, verdicts or ["no latent is a series or a member's effect"], []
-            ),
-        )
-    return Explanation(
-        [_section(x, trace, first.verdicts or {}) for x in _outermost_first(found)] + last
-    )
+        facts = verdicts or ["no latent is a series or a member's effect"]
+        last.insert(0, _Section("sf.accelerate", 0, facts, []))
+    sections = [_section(x, trace, first.verdicts or {}) for x in _outermost_first(found)]
+    return Explanation(sections + last)
 
 
 def _outermost_first(reports: list[Report]) -> list[Report]:

@@ -119,7 +119,8 @@ class Filtering:
         self.by_particles = [part for part in parts if part.by_particles]
         self.exact = Part(frozenset(info.sites).difference(*(x.sites for x in self.by_particles)))
         for part in parts:
-            self.exact = self.exact if part.by_particles else self.exact | part
+            if not part.by_particles:
+                self.exact |= part
 
     def _bound(self, model: Callable) -> Model:
         return partial(model, *self._arguments[0], **self._arguments[1])
@@ -193,7 +194,8 @@ class Filtering:
         self, part: Part, kind: QueryKind, draw: Draw, key: Key, setting: Setting
     ) -> tuple[Results, Flags]:
         """The results for the sites of one part."""
-        if not part.hidden and self.by_particles and not self._has_data(part):
+        has_data = not part.sites.isdisjoint(self.info.of_kind("observed", "factor"))
+        if not part.hidden and self.by_particles and not has_data:
             return {}, Flags()
         held = {name: x for name, x in draw.items() if self.holds(name)}
         plan = self.integrating.plan
@@ -219,20 +221,14 @@ class Filtering:
         first = setting.first - _LAG
         if is_whole or first <= 0 or not part.by_particles <= draw.keys():
             return request
-        sites = {name: self.info.sites[name] for name in part.by_particles}
-        if any(
-            x.axes[x.times[0]].reverse or np.shape(draw[n])[x.times[0]] <= first
-            for n, x in sites.items()
-        ):
-            return request
-        before = {
-            n: lax.slice_in_dim(jnp.asarray(draw[n]), 0, first, 1, x.times[0])
-            for n, x in sites.items()
-        }
+        before = {}
+        for name in part.by_particles:
+            site = self.info.sites[name]
+            time = site.times[0]
+            if site.axes[time].reverse or np.shape(draw[name])[time] <= first:
+                return request
+            before[name] = lax.slice_in_dim(jnp.asarray(draw[name]), 0, first, axis=time)
         return request._replace(first=first, before=before)
-
-    def _has_data(self, part: Part) -> bool:
-        return not part.sites.isdisjoint(self.info.of_kind("observed", "factor"))
 
     def summing(self, part: Part) -> Hidden:
         return Hidden.of(self.info, self.info.latents.keys() - part.summed)
@@ -251,13 +247,10 @@ class Filtering:
         answer = compiled(partial(attempt, first))
         is_traced |= any(map(jax_internals.is_tracer, leaves_of(answer)))
         for effort in rest[-1:] if is_traced else rest:
+            falls_short = answer.accuracy.falls_short
             if is_traced:
-                answer = run_if(
-                    answer.accuracy.falls_short,
-                    partial(attempt, effort),
-                    partial(lambda x: x, answer),
-                )
-            elif answer.accuracy.falls_short:
+                answer = run_if(falls_short, partial(attempt, effort), partial(lambda x: x, answer))
+            elif falls_short:
                 answer = compiled(partial(attempt, effort))
         results, flags, accuracy = answer
         flags.warn()
@@ -298,7 +291,6 @@ def _seed(draw: Draw) -> Key:
     for x in map(jnp.asarray, jax.tree.leaves(dict(draw))):
         if is_float(x):
             bits = lax.bitcast_convert_type(jnp.real(x).astype("float32"), "uint32").ravel()
-            total = total * 31 + (bits * np.arange(1, 2 * len(bits), 2, dtype="uint32")).sum(
-                dtype="uint32"
-            )
+            odd = np.arange(1, 2 * len(bits), 2, dtype="uint32")
+            total = total * 31 + (bits * odd).sum(dtype="uint32")
     return jax.random.fold_in(jax.random.key(0), total)

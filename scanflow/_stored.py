@@ -70,9 +70,8 @@ def _reduce(stored: Any) -> tuple:
         return restore, (FORMAT, "Accelerated", data | {"plan": plan}), added
     if isinstance(stored, Posterior):
         subclass = None if type(stored) is Posterior else type(stored)
-        added = _without(
-            vars(stored), "_contents", "_info", "_filtering", "_dataflow", "diagnostics"
-        )
+        cached = "_info", "_filtering", "_dataflow", "diagnostics"
+        added = _without(vars(stored), "_contents", *cached)
         return restore, (FORMAT, "Posterior", stored._contents._asdict(), subclass), added
     data = dict(vars(stored)) if isinstance(stored, Buffer) else stored._asdict()
     return restore, (FORMAT, type(stored).__name__, data)
@@ -125,9 +124,8 @@ class _Details2:
     @property
     def site(self) -> Site:
         old = SimpleNamespace(**vars(self))
-        return Site(
-            SiteSpec("", axes=old.axes, method=old.method), {}, None, old.live, gaps=old.gaps
-        )
+        spec = SiteSpec("", axes=old.axes, method=old.method)
+        return Site(spec, {}, None, old.live, gaps=old.gaps)
 
 
 class _Tuple(tuple):
@@ -143,10 +141,7 @@ _FORMAT_2: dict[str, dict[str, object]] = {
     "_control.early_return": {"Result": Result},
     "_control.loop": {"Status": Status},
     "_marginal": {},
-    "_marginal.accelerator": {
-        "Acceleration": SimpleNamespace,
-        "Anchor": Anchor,
-    },
+    "_marginal.accelerator": {"Acceleration": SimpleNamespace, "Anchor": Anchor},
     "_marginal.gaussian": {"GaussianChain": object},
     "_marginal.gaussian.whitening": {"Whitening": object},
     "_posterior": {"Posterior": _Posterior2},
@@ -155,6 +150,5 @@ _FORMAT_2: dict[str, dict[str, object]] = {
     "_sites.publish": {"Details": _Details2},
 }
 for _name, _names in _FORMAT_2.items():
-    vars(sys.modules.setdefault(f"scanflow.{_name}", ModuleType(f"scanflow.{_name}"))).update(
-        _names
-    )
+    _module = sys.modules.setdefault(f"scanflow.{_name}", ModuleType(f"scanflow.{_name}"))
+    vars(_module).update(_names)

@@ -30,12 +30,7 @@ from scanflow._accelerate.arguments import (
     first_difference,
     state_of,
 )
-from scanflow._chains.accelerator import (
-    Acceleration,
-    Accelerator,
-    Findings,
-    coordinates_shape,
-)
+from scanflow._chains.accelerator import Acceleration, Accelerator, Findings, coordinates_shape
 from scanflow._chains.chain import quoted
 from scanflow._chains.eigenbasis import NO_BASIS
 from scanflow._chains.planned import absent_source
@@ -122,7 +117,8 @@ def run(
     accelerator = Accelerator(plan, findings or Findings(), given)
     for name, shape in plan.last_shapes.items():
         accelerator.last[name], is_given = _last_state(name, shape)
-        accelerator.informed.update([name] * is_given)
+        if is_given:
+            accelerator.informed.add(name)
     unset = [name for name in given if start and names[name] not in start.values]
     if start is not None and not start.is_uniform:
         accelerator.starting = {name for name in unset if plan.methods[name] == "pack"}

@@ -123,9 +123,9 @@ class PlatePanel(Panel):
         # `solve_static` has usually found the masks already.
         found = {var: np.asarray(self._args.series[var]) for var in rows if var in self.loop.series}
         rest = [var for var in rows if var not in found]
-        return found | (
-            evaluate_now(lambda: series_of(self.loop, self._args, rest)) if rest else {}
-        )
+        if not rest:
+            return found
+        return found | evaluate_now(lambda: series_of(self.loop, self._args, rest))
 
 
 class MapPanel(Panel):

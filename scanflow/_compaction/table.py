@@ -165,9 +165,8 @@ class Table:
         }
         args = LoopArgs(init | first | self._shared_starts, dict(zip(rows, series, strict=True)))
         outputs = Outputs.of([site for site, _ in scored])
-        self.loop, self.args = Loop(
-            len(self.members), Program(graph, {}), leaves, leaves, outputs
-        ).bind(
+        loop = Loop(len(self.members), Program(graph, {}), leaves, leaves, outputs)
+        self.loop, self.args = loop.bind(
             args,
             latent_inputs=latent_inputs,
             terms=tuple(term for _, term in scored),
@@ -221,10 +220,8 @@ class Table:
         """An output over all members and steps, with zeros at dead entries."""
         places = np.full(self._shape, -1)
         places[self.members, self.steps] = np.arange(len(self.members))
-        values, axis = (
-            _read(evaluated.series(self._outputs[var]), places),
-            self._panel.leading(var).axis,
-        )
+        values = _read(evaluated.series(self._outputs[var]), places)
+        axis = self._panel.leading(var).axis
         return values if axis is None else jnp.moveaxis(values, 0, axis + 1)
 
     def last(self, leaf: Leaf, evaluated: Evaluated) -> Array:
@@ -232,10 +229,8 @@ class Table:
         count, own = self._panel.count, self._inputs[leaf.old]
         places = np.full(count, -1)
         np.maximum.at(places, self.members, np.arange(len(self.members)))
-        source = self._panel.source(own)
-        start = (
-            source.array if source.member is None else self._take(source, None, np.arange(count))
-        )
+        source, members = self._panel.source(own), np.arange(count)
+        start = source.array if source.member is None else self._take(source, None, members)
         start = jnp.reshape(start, (-1, *own.shape))
         values = _read(evaluated.series(self._outputs[leaf.new]), places)
         values = jnp.where(extend_to(places >= 0, values.ndim), values, start)
@@ -249,8 +244,6 @@ def _read(table: Array, places: np.ndarray) -> Array:
     rows = table.at[np.maximum(places, 0).astype("int32")].get(
         mode="promise_in_bounds", wrap_negative_indices=False
     )
-    return (
-        rows
-        if places.min() >= 0
-        else jnp.where(extend_to(places >= 0, rows.ndim), rows, 0).astype(table.dtype)
-    )
+    if places.min() >= 0:
+        return rows
+    return jnp.where(extend_to(places >= 0, rows.ndim), rows, 0).astype(table.dtype)

@@ -65,9 +65,9 @@ class Energy:
         shapes |= {x: coordinates_shape(plan, n) for x, n in zip(self._packed, names, strict=True)}
         self.layout = layout = Layout(shapes, outer, MOST_FOLLOWED)
         self.size, self.followed = layout.size, layout.dense
-        self.parameters = [n for n in layout.shapes if n in outer]
-        self.parameters = [n for n in self.parameters if layout.slices[n].stop <= layout.dense]
-        self.slices = {n: layout.slices[x] for x, n in zip(self._packed, names, strict=True)}
+        slices = layout.slices
+        self.parameters = [n for n in slices if n in outer and slices[n].stop <= layout.dense]
+        self.slices = {n: slices[x] for x, n in zip(self._packed, names, strict=True)}
         self.parts = [
             part
             for term, name in enumerate(names)
@@ -89,9 +89,8 @@ class Energy:
 
         def values() -> dict[str, Array]:
             trace = trace_at_centre(handlers.seed(self._written, 0), {}, {})
-            return {
-                n: unconstrained(trace[n]) for n in [*self.names, *self.parameters] if n in trace
-            }
+            names = [*self.names, *self.parameters]
+            return {name: unconstrained(trace[name]) for name in names if name in trace}
 
         found = Staged(values).compiled(QUICK_TO_COMPILE)()
         for name, packed in zip(self.names, self._packed, strict=True):
@@ -100,9 +99,8 @@ class Energy:
 
     def _derivatives(self, point: Array, tangent: Array, weights: Array) -> Array:
         def energy(point: Array) -> Array:
-            whole, _, trace = density.potential(
-                self._model, self.layout.split(point), self._plate_rank
-            )
+            values = self.layout.split(point)
+            whole, _, trace = density.potential(self._model, values, self._plate_rank)
             densities = [trace[name]["fn"].density for name in self._packed]
             if unreached := [n for n, x in zip(self.names, densities, strict=True) if x is None]:
                 raise Unreached(*unreached)

@@ -78,9 +78,8 @@ class Expansion:
             if not is_open.any():
                 break
             product = np.zeros_like(columns)
-            product[:, is_open] = self.curvature(
-                self.point, self.energy.total, direction[:, is_open]
-            )
+            directions = direction[:, is_open]
+            product[:, is_open] = self.curvature(self.point, self.energy.total, directions)
             bend = (direction * product).sum(0)
             is_open &= bend > 0
             step = is_open * squares / np.where(is_open, bend, 1)
@@ -98,10 +97,8 @@ class Expansion:
 
     def _products(self, rank: int, point: np.ndarray, columns: np.ndarray) -> np.ndarray:
         energy = self.energy
-        own, total = (
-            energy.products(point, weights, columns)
-            for weights in (energy.only(energy.parts[rank].term), energy.total)
-        )
+        own = energy.products(point, energy.only(energy.parts[rank].term), columns)
+        total = energy.products(point, energy.total, columns)
         return self._by_term(self.factor.blocks[rank], own, total)
 
     def _exponents(self, rank: int, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -115,20 +112,19 @@ class Expansion:
         probes = self.factor.times(probes)
         before = self._products(rank, self.point, probes)
         squares = (before**2).mean(-1)
+        totals = squares.sum(-1, keepdims=True) + 1e-8
         found = np.zeros((2, len(self._steps), *before.shape[:-1]))
         for i, step in enumerate(self._steps):
             moved = self.point + step * moves[:, i]
             change = self._products(rank, moved, probes) - before
             products = (change * before).mean(-1)
-            pooled = products.sum(-1, keepdims=True) / (squares.sum(-1, keepdims=True) + 1e-8)
+            pooled = products.sum(-1, keepdims=True) / totals
             # Where the prior changes its shape and not just its scale, a few probes are too noisy.
             misfit = np.linalg.norm(change[0] - pooled[0, ..., None] * before[0])
             if misfit > 0.1 * np.linalg.norm(change[0]) + 1e-4 * np.linalg.norm(before[0]):
                 old, new = (self.factor.own_curvature(rank, x) for x in (self.point, moved))
                 products[0] = squares[0] * (new - old) / (np.abs(old) + 1e-8)
-                pooled[0] = products[0].sum(-1, keepdims=True) / (
-                    squares[0].sum(-1, keepdims=True) + 1e-8
-                )
+                pooled[0] = products[0].sum(-1, keepdims=True) / totals[0]
             changes = [(products + x * pooled) / (squares + x) for x in (1e-6, _FAINT**2)]
             found[:, i] = np.log1p(np.clip(changes, -0.5, 1)) / step
         found *= self.factor.blocks[rank].places >= 0

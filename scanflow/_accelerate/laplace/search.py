@@ -71,9 +71,8 @@ def _climb(
         if rejections == _REJECTIONS or (promise < _SETTLED and not is_held.any()):
             break
         moves = best.tangents @ step, np.pad(step, (0, energy.size - len(step)))
-        start = min(
-            (best.point + x for x in moves), key=lambda x: energy.gradient(x, energy.total)[0]
-        )
+        starts = (best.point + move for move in moves)
+        start = min(starts, key=lambda x: energy.gradient(x, energy.total)[0])
         found, point, factor = settled(start, best.factor)
         if found < merit + _SETTLED:
             # A parameter on a large scale keeps running into its bound.

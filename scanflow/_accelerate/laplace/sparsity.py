@@ -36,10 +36,8 @@ class Sparsity:
     def __init__(self, energy: Energy, point: np.ndarray, random: np.random.Generator) -> None:
         """`point` should be a generic one, at which no entry is zero by accident."""
         self._energy, self._point = energy, point
-        self._signs, self._noise = (
-            random.choice([-1.0, 1.0], energy.size),
-            random.normal(size=energy.size),
-        )
+        self._signs = random.choice([-1.0, 1.0], energy.size)
+        self._noise = random.normal(size=energy.size)
         self._times, self.ranks = np.zeros(energy.size, int), np.full(energy.size, -1)
         for rank, part in enumerate(energy.parts):
             self._times[part.indices], self.ranks[part.indices] = part.times, rank
