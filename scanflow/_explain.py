@@ -79,7 +79,7 @@ def explain(model: Callable, *args: Any, **kwargs: Any) -> Explanation:
     plate_rank = max([0, *(live(x).ndim - len(record_of(x).spec.axes) for x in samples)])
 
     def reports(values: dict[str, Any]) -> list[Report]:
-        """Those of a compiled run, with the latents that have no value summed out as in NUTS."""
+        """The reports of a compiled run, in which latents without a value are summed out."""
 
         def run(values: dict[str, Any]) -> None:
             substituted = handlers.substitute(handlers.seed(bound.fn, 0), values)

@@ -157,7 +157,7 @@ class Filtering:
         return len(loops) > 1 or loops == {None}
 
     def efforts(self, keeps_paths: bool = False) -> tuple[Effort, ...]:
-        """What to try in turn, until the answer is accurate enough."""
+        """The particle filter's efforts, to try in turn until the answer is accurate enough."""
         width = 0.0
         for part in self.by_particles:
             for site in (self.info.sites[name] for name in part.sites):
@@ -240,7 +240,8 @@ class Filtering:
         def attempt(effort: Effort) -> Answer:
             return self.run("filter", draw, key, Setting(effort))
 
-        # One draw can afford more particles, and its moments need them even where it has no data.
+        # A single draw can afford more particles, so the lowest efforts are skipped. Its moments
+        # need the particles even at steps without data, where no error is estimated.
         tracers = map(jax_internals.is_tracer, leaves_of((draw, self._arguments)))
         is_traced = jax_internals.is_staging() or any(tracers)
         first, *rest = self.efforts()[2 if is_traced else 3 :] or self.efforts()[-1:]
@@ -286,7 +287,7 @@ def _arbitrary(hidden: Container[str], site: Message) -> Array | None:
 
 
 def _seed(draw: Draw) -> Key:
-    """A key that follows from a draw. The filter's errors then average out over the draws."""
+    """A key hashed from a draw, so that the filter's errors average out over the draws."""
     total = jnp.zeros((), "uint32")
     for x in map(jnp.asarray, jax.tree.leaves(dict(draw))):
         if is_float(x):

@@ -1,4 +1,4 @@
-"""Every threshold at which scanflow changes how it computes something. None changes a result."""
+"""The thresholds at which scanflow changes how it computes something, but not the result."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

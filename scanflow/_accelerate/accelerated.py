@@ -235,7 +235,7 @@ class Accelerated:
     """A model with the signature and the posterior of `model`.
 
     Attributes:
-        filtered: If a chain could be integrated out but is sooner to sample, the model that does
+        filtered: If a chain could be integrated out but is faster to sample, the model that does
             integrate it out. That one answers every question after the fit.
     """
 

@@ -89,7 +89,7 @@ def find_anchors(
     paths = {name: info.outputs[name].path for name in chains}
     blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), paths)
     examples = np.zeros(ends[-1:].sum(), kind), blank, np.zeros((), kind)
-    # It runs some hundreds of times, so compiling is most of its cost.
+    # The program runs only some hundreds of times, so compiling it is most of its cost.
     staged = Staged(jax.value_and_grad(potential, has_aux=True), *examples)
     compiled = staged.compiled(QUICK_TO_COMPILE)
 

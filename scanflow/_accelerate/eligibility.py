@@ -23,7 +23,8 @@ def is_series(site: SiteInfo) -> bool:
 def is_effect(info: ModelInfo, name: str) -> bool:
     """Whether a site outside loops holds several values that a hierarchy ties to other latents.
 
-    That is so if another latent sets their law, or if they are many and start a series.
+    That is so if their prior depends on another latent, or if they are many and a series depends on
+    them.
     """
     site, read = info.sites[name], info.densities_read
     children = (info.sites[x] for x in reading(read, [name]) & info.latents.keys())

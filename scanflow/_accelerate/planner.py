@@ -96,7 +96,7 @@ def planned(model: Callable, arguments: Arguments, veto: Veto = _no_veto) -> Acc
     planner.pack()
     fast = planner.accelerated(model, arguments)
     if any(x.get("marginalize") == _TOO_LARGE for x in planner.verdicts.refusals.values()):
-        # One pass of a filter costs little, so forecasts and scores stay exact.
+        # A single pass of a filter is cheap, so forecasts and scores still use an exact one.
         exact = _Planner(bound, info, veto)
         exact.marginalize(may_weight=True, at_any_cost=True)
         if exact.plan.weighted == planner.plan.weighted:
@@ -259,7 +259,7 @@ class _Planner:
         return frozenset(students if is_asked or students & self.verdicts.refusals.keys() else ())
 
     def _is_costly_to_filter(self, names: list[str]) -> bool:
-        """Whether this chain could be whitened, and should then be sooner to fit."""
+        """Whether this chain could be whitened, and is expected to fit faster that way."""
         size, first = self.verdicts.sizes[names[0]], self._info.sites[names[0]]
         steps, columns = math.prod(first.batch_shape[: len(first.axes)]), size.state + size.shocks
         return (
@@ -285,7 +285,7 @@ class _Planner:
             self._whiten_jointly(names)
 
     def _whiten_by_recursion(self, names: list[str]) -> bool:
-        """Whiten the chains that would gain, and return True; or False unless all of them can."""
+        """Whiten by recursion the chains that would gain. Return False unless all chains can be."""
         if any(eligibility.obstacle_to_a_chain(self._info, name, "whiten") for name in names):
             return False
         plan = self._with(names, "whiten")
@@ -356,7 +356,8 @@ class _Planner:
         energy, order = expansion.energy, list(self._info.sites)
         # A last state is not among the model's own sites, and is sampled before them.
         places = {name: order.index(name) if name in order else -1 for name in energy.parameters}
-        # So are the coordinates of a packed site, which lets the map read a later parameter.
+        # The coordinates of packed sites are sampled first too, so packing a later parameter lets
+        # the map read it.
         last = max(map(order.index, energy.names))
         late = [
             name
@@ -380,7 +381,7 @@ class _Planner:
 
 
 def _in_order_of_stages(info: ModelInfo, names: list[str]) -> list[str]:
-    """Keep the model's order, except that between two parameters, parents and small sites lead."""
+    """Order the sites by the parameters before them, then with parents first, then by size."""
     order, read = list(info.sites), info.densities_read
     parameters = [order.index(n) for n, x in info.latents.items() if not x.axes and n not in names]
 

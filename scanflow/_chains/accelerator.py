@@ -195,9 +195,10 @@ class Accelerator(StepHandler):
             msg["value"] = loops[-1].latent_input(label, like)
 
     def _outside_frames(self, msg: Message) -> None:
-        """Note a parameter's name, or send a planned site on from a frame of its own.
+        """Handle a site outside all loops, which may be a parameter of the eigenbasis or planned.
 
-        There the outer handlers treat it as they do a planned site in a loop.
+        A planned site is sent to the outer handlers from a frame of its own, so that they treat it
+        as they do a planned site in a loop.
         """
         name = msg["name"]
         if self.transport.follows(name):
@@ -216,7 +217,7 @@ class Accelerator(StepHandler):
         msg["value"], msg["stop"] = value, True
 
     def _unpack(self, msg: Message, loops: list[Frame], shape: Shape) -> None:
-        """Give a site its value from this step's coordinates, and their density in place of its."""
+        """Compute a site's value from this step's coordinates, and score those in its place."""
         fn, name = msg["fn"], msg["name"]
         if name in self._unmapped:
             self._unmapped.remove(name)

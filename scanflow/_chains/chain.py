@@ -37,7 +37,7 @@ Row = Mapping[Var, Tensor]  # the inputs of one step
 
 
 class Stacks(NamedTuple):
-    """A loop's results, in the order of `xs`. Sites keep their places; None is one left out."""
+    """A loop's results, in the order of `xs`. A site that is left out of the trace is None."""
 
     ys: Flat
     active: Array
@@ -48,7 +48,7 @@ class Stacks(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """All that the steps read, besides a chain's state and latent inputs."""
+    """Everything that the steps read, other than a chain's state and latent inputs."""
 
     fixed: dict[Var, Tensor]
     rows: dict[Var, Array]  # with time first, in the order in which the steps run
@@ -107,11 +107,11 @@ class Chain(ABC):
 
     @abstractmethod
     def finish(self, context: Context, inputs: Inputs, stacks: Stacks) -> Stacks:
-        """Put in the chain's densities, its last state, and its results for the goal's query."""
+        """Add the chain's densities, its last state and its query results to `stacks`."""
 
     @abstractmethod
     def absent(self, context: Context, what: str, like: Shaped, is_last: bool) -> Array:
-        """What stands for an output or a last leaf that has no value, as the chain enters it."""
+        """A stand-in for an output or a final leaf that depends on the chain, so has no value."""
 
     def require_compactable(self, context: Context) -> None:
         """Raise a `Refusal` unless `compacted` is worth trying."""
@@ -129,7 +129,7 @@ class Chain(ABC):
         return not self.dependent.isdisjoint(leaves_of(tree, Var))
 
     def in_order_of_xs(self, tree: T) -> T:
-        """Series in the order of the steps, put in that of `xs`; or the other way round."""
+        """Convert series between the order in which the steps run and the order of `xs`."""
         return jax.tree.map(lambda x: x[::-1], tree) if self.loop.reverse else tree
 
     def without_values(

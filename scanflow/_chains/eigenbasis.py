@@ -52,13 +52,14 @@ class Stage(NamedTuple):
     exponents: np.ndarray  # (2 p, k, b, l)
     ceiling: np.ndarray  # of the log of a gain
     forces: np.ndarray  # (1 + p, k, b, l)
-    # Each is a term, the `(b, s)` indices of what it reads of the earlier stages' joined blocks,
-    # and a matrix with a row for each of a block's first directions.
+    # Each coupling holds the number of its term, the `(b, s)` indices of the entries that it reads
+    # from the earlier stages' joined blocks, and a matrix with a row for each of a block's first
+    # directions.
     couplings: list[tuple[int, np.ndarray, np.ndarray]]
 
 
 class Eigenbasis(NamedTuple):
-    """The stages of one site are consecutive."""
+    """The arrays that define the map. The stages of one site are consecutive in `stages`."""
 
     parameters: Mapping[str, np.ndarray]  # unconstrained, at the anchor
     paths: Mapping[str, np.ndarray]  # (1 + p, coordinates) for each site
@@ -73,7 +74,7 @@ NO_BASIS = Eigenbasis({}, {}, [], {}, np.zeros(0), np.zeros(0, bool))
 
 
 class Transport:
-    """The map in one run of a model, which reveals the parameters as it goes."""
+    """The map in one run of a model. It learns each parameter's value when that is sampled."""
 
     def __init__(self, basis: Eigenbasis, coordinates: Mapping[str, Array]) -> None:
         self._basis, self._coordinates = basis, coordinates
@@ -86,7 +87,7 @@ class Transport:
         return name in self._basis.parameters
 
     def note(self, name: str, value: Array, support: Constraint) -> None:
-        """Take the value of a parameter, unless it has another shape on these arguments."""
+        """Record a parameter's value, unless its shape differs from that at the anchor."""
         if biject_to(support).inverse_shape(np.shape(value)) == self._basis.parameters[name].shape:
             self._parameters[name] = value, support
 

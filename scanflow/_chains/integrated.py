@@ -1,4 +1,4 @@
-"""A chain that is integrated out. A kind of it supplies a proof and a `Filter`, and no more."""
+"""A chain that is integrated out. A subclass supplies only a proof and a `Filter`."""
 
 import math
 from abc import abstractmethod
@@ -46,14 +46,14 @@ class IntegratedChain(PlannedChain):
 
     @abstractmethod
     def prove_tractable(self, obstacles: Obstacles) -> None:
-        """Add what keeps `filter` from being exact for this kind of chain."""
+        """Add to `obstacles` any reason why `filter` would not be exact for this chain."""
 
     @abstractmethod
     def filter(self, context: Context, inputs: Inputs) -> Filter:
         """The chain at the parameters of this run."""
 
     def total_evidence(self, context: Context, inputs: Inputs) -> Array:
-        """The log density of all the dependents. A kind may know a faster way to it."""
+        """The log density of all the dependents. A subclass may compute it in a faster way."""
         return queries.given_the_past(self.filter(context, inputs), self._calls()).sum()
 
     def prove(self, context: Context, obstacles: Obstacles) -> None:
@@ -89,7 +89,7 @@ class IntegratedChain(PlannedChain):
     def _require_one_mask(
         self, accelerator: Accelerator, frame: Frame, on_entry: PathCondition
     ) -> None:
-        """Whatever surrounds the loop must keep all of the evidence or none of it, too."""
+        """Refuse the chain if a mask around its loop could keep only part of the evidence."""
         # An exit further down a loop's step masks the steps after it.
         mask = (frame.condition if frame.is_loop else on_entry).mask
         if mask is not None and mask.size > 1:
@@ -119,7 +119,7 @@ class IntegratedChain(PlannedChain):
         needs_filter = query or wants_terms or self.names[0] in context.require(Accelerator).last
         filter = self.filter(context, inputs) if needs_filter else None
         results: _Results = {}
-        if filter and query:  # which asks for no density
+        if filter and query:  # a query does not read the density
             terms = [jnp.zeros_like(site.log_prob) for site in dependents]
             results = self._query_results(query, filter, dependents)
         elif filter and wants_terms and dependents:
@@ -179,7 +179,7 @@ class IntegratedChain(PlannedChain):
         return order_of_calls(self.dependents, self.members.dependents)
 
     def _entries(self) -> np.ndarray:
-        """A number for each observed coordinate, which those of one event share: `(N, p)`."""
+        """For each observed coordinate, the number of the event that it belongs to: `(N, p)`."""
         splits = self.members.dependents
         sizes = [math.prod(x.site.fn.event_shape) for x in self.dependents]
         numbers = [x.places // sizes[i] * len(splits) + i for i, x in enumerate(splits)]
@@ -195,7 +195,7 @@ class IntegratedChain(PlannedChain):
 
 
 def _on_one_live_entry(total: Array, sites: Sequence[Site]) -> list[Array]:
-    """Terms that add up to `total`, for callers who will only add them up."""
+    """Terms that hold `total` at the first live entry and 0 elsewhere, for callers who sum them."""
     terms = []
     for site in sites:
         shape = site.log_prob.shape

@@ -14,10 +14,11 @@ from scanflow._types import Shape
 def keys_of_calls(
     sites: Mapping[int, Site], shapes: Sequence[Shape], with_maps: bool = True
 ) -> list[np.ndarray]:
-    """For each of the sites, by position, a row for each coordinate that sorts as the program runs.
+    """For each site, a sort key for each coordinate that puts them in the program's order.
 
-    A row holds, for each inner loop around the site, the position at which that loop starts and
-    the step of it, and then the position of the site.
+    `sites` are keyed by their positions in the loop. For each inner loop around the site, a key
+    holds the position at which that loop starts and the number of its step. It ends with the
+    position of the site.
     """
     levels = [range(x.spec.time_rank) if with_maps else x.spec.times for x in sites.values()]
     width = 2 * max(map(len, levels), default=0) + 1

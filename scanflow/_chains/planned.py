@@ -97,7 +97,7 @@ class PlannedChain(Chain):
 
     @abstractmethod
     def prove(self, context: Context, obstacles: Obstacles) -> None:
-        """Add what keeps the method from being exact. These obstacles stop every method."""
+        """Add any reason why the method would not be exact. Those here apply to every method."""
         loop = self.loop
         scaled = (x.site.spec.label for x in self.latents if x.site.scale is not None)
         obstacles.add(scaled, "it is scaled or subsampled")
@@ -122,7 +122,7 @@ class PlannedChain(Chain):
     def absent(self, context: Context, what: str, like: Shaped, is_last: bool) -> Array:
         """NaN, since `accelerate` has made sure that no site reads it.
 
-        It does so from a symbolic run, a `ModelInfo`, in which the result is a named input instead.
+        It checks that in a symbolic run, a `ModelInfo`, where this returns a named input instead.
         """
         if (source := context.mode.goal.source) is not None:
             value = source(absent_source(self.names[0], is_last))
@@ -136,12 +136,12 @@ class PlannedChain(Chain):
 
     @property
     def state_size(self) -> int:
-        """d. A chain without a state has one coordinate that is always zero."""
+        """The size d of one member's state. Without a state, one coordinate is always zero."""
         return max(sum(split.size for split in self.members.leaves), 1)
 
     @property
     def latent_size(self) -> int:
-        """m."""
+        """The number m of values that the chain's sites give one member in one step."""
         return sum(split.size for split in self.members.latents)
 
     @property

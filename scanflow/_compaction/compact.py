@@ -179,7 +179,11 @@ def _run(
 
 
 def _require_faster(panel: Panel, table: Table) -> None:
-    """A recurrence takes one entry at a time, where the padded loop takes all members at once."""
+    """Raise a `Refusal` unless the long loop is expected to be faster than the padded one.
+
+    A recurrence in the long loop takes one entry at a time, whereas the padded loop takes all
+    members at once.
+    """
     loop, limits = table.loop, tuning()
     recurs = bool(loop.latent_inputs and loop.leaves)
     recurs |= any(x.closed_form is None for x in plan_loop(loop, "auto", Log()).stages)

@@ -43,7 +43,8 @@ class Source(NamedTuple):
 
 
 class Panel(ABC):
-    """
+    """A padded loop, with access to its inputs for all steps and members.
+
     Attributes:
         loop: The padded loop.
         count: The number of members.

@@ -53,7 +53,8 @@ class _OneMember(Narrowing):
 
 
 class Table:
-    """
+    """The long loop of a panel, and the conversions between its rows and the padded arrays.
+
     Args:
         entries: The live entries, of shape `(members, steps)`.
         outputs: The values of the padded step that are wanted besides the densities.
@@ -146,7 +147,8 @@ class Table:
             wanted = map_leaves(lambda x: jnp.asarray(found[x], x.var.dtype), self._wanted, Demand)
             return wanted, inputs, rows
 
-        # `inputs` and `_outputs` lead from a `Var` of the padded step to its like in the long one.
+        # `inputs` and `_outputs` map each `Var` of the padded step to its counterpart in the long
+        # one.
         graph, ((news, scored, self._outputs), inputs, rows) = stage(step)
         graph, init = graph.without_tracers()
         pairs = zip(self._leaves, news, strict=True)
@@ -192,7 +194,6 @@ class Table:
 
     def _take(self, source: Source, steps: np.ndarray | None, members: np.ndarray) -> Tensor:
         """The rows of `source` at these pairs of a step and a member."""
-
         array, pairs = source.array, [(source.time, steps), (source.member, members)]
         axes, indices = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)
         # An accelerated site is scattered from coordinates that hold just the live entries.

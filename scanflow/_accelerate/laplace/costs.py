@@ -34,7 +34,8 @@ def costs(expansion: Expansion) -> Costs:
         lambda x: spread * factor.times(factor.transposed_times(spread * x)), noise
     )
     funnel = (expansion.stiffness * expansion.variances).max(initial=1)
-    # A prior that is not linear is narrower at a typical draw than at the mode. Shocks avoid that.
+    # A nonlinear prior has more curvature at a typical draw than at the mode. Non-centred
+    # coordinates avoid that cost.
     draw = expansion.point + factor.times(noise)[:, 0]
     priors = energy.total - energy.only(-1)
     bend = _largest_eigenvalue(lambda x: is_own * expansion.curvature(draw, priors, x), noise)
@@ -54,7 +55,7 @@ def informed_directions(expansion: Expansion, name: str) -> float:
 
 
 def _largest_eigenvalue(times: Callable[[np.ndarray], np.ndarray], vector: np.ndarray) -> float:
-    """By the power method, and at least 1."""
+    """The largest eigenvalue of a linear map by the power method, or 1 if that is larger."""
     for _ in range(_POWER_STEPS):
         vector = times(vector / (np.linalg.norm(vector) or 1))
     return max(float(np.linalg.norm(vector)), 1)

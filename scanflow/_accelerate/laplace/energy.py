@@ -34,7 +34,7 @@ class Unreached(Exception):
 
 
 class Part(NamedTuple):
-    """The coordinates of one stage. A *member* is whatever tells apart those of one step."""
+    """The coordinates of one stage. Those of the same step belong to different *members*."""
 
     term: int
     indices: np.ndarray  # in a point
@@ -131,7 +131,7 @@ class Energy:
 
 
 def _parts(term: int, site: SiteInfo, live: np.ndarray, start: int) -> list[Part]:
-    """The steps of a site's loops are its times. Its other axes, those of maps too, are members."""
+    """Divide a site into parts. Its loops' axes are time, and all other axes index members."""
     shape = site.unconstrained_shape or ()
     is_live = np.broadcast_to(extend_to(live, len(shape)), shape)
     is_time = [i < len(site.axes) and not site.axes[i].is_map for i in range(len(shape))]

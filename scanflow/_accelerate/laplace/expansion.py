@@ -32,8 +32,8 @@ class Expansion:
     Attributes:
         tangents: For each parameter, a column with the change in the mode.
         exponents: For each part, as in `Stage`.
-        gradient: That of minus the log of the parameters' approximate marginal density.
-        hessian: Likewise.
+        gradient, hessian: The derivatives of the negative log of the parameters' approximate
+            marginal density.
         are_scales: Which parameters are the log scales of a whitened site's prior.
         has_fixed_scales: Whether such a prior has entries that its parameter does not scale.
         stiffness: Each parameter's mean precision if all other coordinates are held.
@@ -132,7 +132,7 @@ class Expansion:
 
     @property
     def variances(self) -> np.ndarray:
-        """Those of the parameters, under their approximate marginal density."""
+        """The parameters' variances under their approximate marginal density."""
         return (np.linalg.inv(positive_root(self.hessian)) ** 2).sum(1)
 
     def _scaled_terms(self, rank: int) -> np.ndarray:
@@ -143,8 +143,9 @@ class Expansion:
     def _trusted_exponents(self, rank: int) -> np.ndarray:
         """Limit the second term's exponents to what should hold away from the anchor.
 
-        What a parameter does directly, as the scale of the noise does, holds everywhere. What it
-        does by moving the mode comes from third derivatives, which mislead on a skewed posterior.
+        A parameter's direct effect on the curvature, such as that of the noise's scale, holds
+        everywhere. Its effect through the mode comes from third derivatives, which mislead on a
+        skewed posterior.
         """
         exponents, blocks = self.exponents[rank].copy(), self.factor.blocks[rank]
         limits = _MOST_INDIRECT / np.sqrt(self.variances)[:, None, None]
@@ -250,8 +251,9 @@ class Expansion:
     def _ceiling(self, rank: int) -> np.ndarray:
         """The log gain at which a part's spread nears the rounding of its values.
 
-        Beyond it the density would be noise, in which a chain that is thrown there stalls. If the
-        spread stops shrinking instead, the density falls away, and the chain is turned back.
+        Beyond it, rounding errors would dominate the density, and an MCMC chain that got there
+        would stall. If the spread stops shrinking instead, the density falls, and the chain
+        returns.
         """
         indices, kind = self.energy.parts[rank].indices, self.energy.dtype
         rounding = _RESOLVED * np.finfo(kind).eps * np.abs(self.point[indices]).max()
@@ -271,8 +273,9 @@ def _for_shocks(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Split the second term in two, if the site is written as standard shocks.
 
-    The data then see s times the shocks. Their curvature h grows as s squared, and so does their
-    pull towards zero, which is h / q times the prior's. The rest of their pull grows only as s.
+    The data then depend on s times the shocks, for a scale s. Their curvature h grows as s squared,
+    and so does their pull towards zero, which is h / q times that of a prior with curvature q. The
+    rest of their pull grows only as s.
     """
     if np.abs(exponents[:, 0]).max(initial=0) > 1e-2 or not len(exponents):
         return shares, exponents, forces

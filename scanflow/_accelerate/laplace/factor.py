@@ -37,7 +37,7 @@ class Factor:
     """R at one point. Vectors are columns over a whole point, and the parameters' rows are zero.
 
     Attributes:
-        diagonal: That of the Hessian, for the parts' coordinates.
+        diagonal: The absolute value of the Hessian's diagonal, for the parts' coordinates.
     """
 
     def __init__(

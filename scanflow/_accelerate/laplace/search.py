@@ -38,11 +38,12 @@ def find_anchor(energy: Energy) -> Expansion | None:
     stiffening = np.zeros(energy.size)
     stiffening[: energy.followed] = -_STIFFENING * best.are_scales
     if energy.is_summed and stiffening.any():
-        # A loose series can absorb what the regimes should explain, so try a stiff one too.
+        # A series with a large scale can absorb what the discrete regimes should explain, so also
+        # start from a small scale.
         other_merit, other = _climb(energy, sparsity, signs, point + stiffening)
         best = other if other_merit < merit else best
     if best.has_fixed_scales:
-        # Where a first step has a scale of its own, the bases should tell it from the other steps.
+        # If the first step has a fixed scale, the bases should separate it from the other steps.
         factor = Factor(energy, sparsity, best.point, signs, best.point + stiffening)
         best = Expansion(energy, factor, best.point, signs)
     return best

@@ -70,7 +70,8 @@ class Sparsity:
             np.abs(self._times[rows] - time)[reached(part.times == time)[rows]].max(initial=0)
             for time in times
         )
-        # A row that reads one member responds to just one half of them, for each bit of a number.
+        # For each bit of the members' numbers, probe those that have it set and those that do not.
+        # A row that reads a single member responds to just one of the two probes.
         owners, is_shared = np.zeros(len(rows), int), np.zeros(len(rows), bool)
         for bit in range(int(part.members.max()).bit_length()):
             is_set, is_clear = (reached(part.members >> bit & 1 == x)[rows] for x in (1, 0))

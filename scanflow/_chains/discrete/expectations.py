@@ -209,7 +209,7 @@ class _Steps:
         return [message, Factor(later, (), plates, STATE)]
 
     def filtered(self, site: Site) -> _Estimate | None:
-        """A site's filtered probabilities from the forward pass alone, or None if that fails.
+        """A site's filtered probabilities from the forward pass alone, or None if it needs more.
 
         This shortcut applies when the site is the loop's only summed-out one, and the state after a
         step determines its value.

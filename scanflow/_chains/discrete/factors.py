@@ -81,7 +81,7 @@ class Draw(Semiring):
         return lax.stop_gradient(logsumexp(x, axis)) + change
 
     def new_key(self, steps: Iterable[Any]) -> Key | None:
-        """A key that differs between calls, and between the `steps` of the loops around a call."""
+        """A key that differs between calls, and between the `steps` of the enclosing loops."""
         return reduce(jax.random.fold_in, [next(self._counter), *steps], self._key)
 
 

@@ -73,7 +73,7 @@ def gains(factor: Array) -> tuple[Array, Array]:
 
 
 def closed(rows: Array, feedback: Array, spread: Array) -> tuple[Array, Array]:
-    """Rows in terms of `(state, 1)`, and of the noise z that the `gains` leave in the shocks."""
+    """Substitute the `gains` for the shocks, which gives rows over `(state, 1)` and over z."""
     on_shocks, on_state = jnp.split(rows, [spread.shape[-1]], -1)
     return times(on_shocks, feedback) + on_state, times(on_shocks, spread)
 
@@ -102,7 +102,8 @@ def backward(system: System, last: Array | None = None) -> Backward:
         steps = _span(*rows, jnp.concatenate([nothing, end[None]]))
         spans = lax.associative_scan(_joined, steps, reverse=True)
         messages = jnp.concatenate([spans.message[1:], end[None]])
-        # A message of low rank shares its constant with u in no fixed way, so both are the span's.
+        # If a message has low rank, the QR factorisation divides the constant between it and u
+        # arbitrarily. So both must come from the same factorisation, that of the span.
         r = _factorised(*rows, messages)
         return finished(r, messages, spans.message[0], spans.unexplained[0])
 
@@ -110,7 +111,7 @@ def backward(system: System, last: Array | None = None) -> Backward:
 
 
 def _factorised(transition: Array, residuals: Array, message: Array) -> Array:
-    """The triangle Q' rows of one step, with any leading axes."""
+    """The triangular factor of one step's stacked rows, with any leading axes."""
     *batch, d, columns = transition.shape
     m = columns - d - 1
     prior = jnp.broadcast_to(jnp.eye(m, columns, dtype=message.dtype), (*batch, m, columns))
@@ -120,7 +121,7 @@ def _factorised(transition: Array, residuals: Array, message: Array) -> Array:
 
 
 def _parts(r: Array, d: int) -> tuple[Array, Array, Array]:
-    """Its rows for the shocks, its message and the square of u."""
+    """Split a triangular factor into its rows for the shocks, its message and the square of u."""
     return r[..., : -d - 1, :], r[..., -d - 1 : -1, -d - 1 :], r[..., -1, -1] ** 2
 
 

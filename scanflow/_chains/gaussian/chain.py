@@ -153,7 +153,7 @@ class GaussianChain(ChainInLogs, IntegratedChain):
         )
 
     def _with_unit_noise(self, inputs: Inputs, errors: Array) -> tuple[Array, Array]:
-        """The rows of mean minus data, times L^-1, and the log density of the noise at 0."""
+        """L^-1 times the rows of mean minus data, and the log density of the noise at 0."""
         if not self.dependents:
             return errors, jnp.zeros_like(errors[:, 0])
         origin = self.origin

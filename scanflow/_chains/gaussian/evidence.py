@@ -57,7 +57,7 @@ def log_evidence(system: System) -> Array:
 
 
 def rough_path(system: System) -> Array:
-    """Some states that fit the data, with the start: `(d, T + 1, N)`."""
+    """An approximate path of states that fits the data, with the start: `(d, T + 1, N)`."""
     if len(system.start) > 1:
         return posterior_path(system)[1]
     if tuning().prefers_depth:
@@ -134,7 +134,8 @@ def _with_gradient(system: System) -> tuple[Array, System]:
 
     on_states = [on_state - times(on_noise, error) for on_state, on_noise in rows[:2]]
     loadings = [x[..., :-1] for x in on_states]
-    # Where the rows read a narrow direction beside a wide one, the covariance has lost the former.
+    # If the state's variance is tiny in one direction and large in another, rounding removes the
+    # tiny one from the covariance. Rows that magnify that error use square roots instead.
     variances = jnp.diagonal(covariance, 0, -2, -1)[..., None, :]
     limit = MOST_ROUNDING / jnp.finfo(gram.dtype).eps / len(loadings)
     products = run_if(

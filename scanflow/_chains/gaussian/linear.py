@@ -60,10 +60,10 @@ def with_slopes(
 
 
 class _FlatRoots(Evaluation):
-    """A root of zero has no derivative here, where JAX would give it an infinite one.
+    """Evaluates a step with the derivative of a root at zero taken as 0, and not as infinite.
 
-    Such a root is the scale of a step that takes no time. Its variance is then at its least, so
-    the derivative of a density that reads only the variance is zero.
+    Such a root is the scale of a step whose time interval is zero. The variance is then at its
+    minimum, so a density that reads only the variance has a derivative of zero.
     """
 
     def apply(self, bind: Bind, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -84,7 +84,7 @@ class Linear(NamedTuple):
 
 
 class NormalChain(PlannedChain):
-    """What integrating out and whitening share."""
+    """A chain of normal sites. It is the base class for both integrating out and whitening."""
 
     families, family_name = frozenset({"Normal", "MultivariateNormal"}), "normal"
     evaluation = _FlatRoots
@@ -118,7 +118,7 @@ class NormalChain(PlannedChain):
 
     @property
     def rounds(self) -> int:
-        """How often to substitute the sites into each other's means, until none is left to do."""
+        """How many rounds of substitution resolve the sites that read each other in one step."""
         read = ancestry(self.parameters)[1]
         return 1 if set(self.latent_inputs).isdisjoint(read) else len(self.names)
 
@@ -142,7 +142,7 @@ class NormalChain(PlannedChain):
             return self.of_latents(list(map(scaled, forms, parted(members.latents, shocks))))
 
         def only_where(mask: Mask, value: Array, slopes: Array) -> tuple[Array, Array]:
-            """A dead site's coefficients may be NaN, so they go before they meet any others."""
+            """Zero a dead site's coefficients, which may be NaN, before they enter a product."""
             return jnp.where(mask, value, 0), jnp.where(mask[:, None], slopes, 0)
 
         def composed(value: Array, slopes: Array, rows: Array) -> Array:

@@ -107,7 +107,7 @@ class ChainInLogs(NormalChain):
         return jnp.where(self._log_state, jnp.log(size), table)
 
     def from_logs(self, state: Array, signs: Tensor | int) -> Array:
-        """The table of the leaves themselves, from the state as a point holds it."""
+        """Convert the state of a point, which may be in logs, to a table of the leaves' values."""
         return _exp_where(self._log_state, state, signs) if self._log_state.any() else state
 
     def evaluate(self, row: Row, point: Array, tree: T) -> T:
@@ -133,7 +133,7 @@ class ChainInLogs(NormalChain):
 
 
 class FilterInLogs(KalmanFilter):
-    """A Kalman filter of logs, which answers on the scale of each of the chain's sites."""
+    """A Kalman filter that runs on logs, and converts its results back to each site's scale."""
 
     def __init__(self, chain: ChainInLogs, system: System, *rows: Array) -> None:
         super().__init__(system, *rows)

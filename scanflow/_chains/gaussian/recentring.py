@@ -80,7 +80,7 @@ def _near_the_data(
 
 
 def _exactly(rows: Array, state: Array, target: Array) -> Array:
-    """`rows` at `state`, less `target`, with an error that is relative to the result."""
+    """`rows` at `state`, minus `target`, with a rounding error proportional to the result."""
     slopes, kind = _slopes(rows, state), jnp.finfo(rows.dtype)
     # A product of two numbers with half the digits is exact.
     slope_head, state_head = (

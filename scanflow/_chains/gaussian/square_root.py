@@ -71,8 +71,8 @@ def _observe(normal: Normal, row: Array) -> tuple[Normal, Array]:
     root = columns.at[:, pivot].set(columns[:, -1])[:, :-1]
     gain = times(normal.root, loading[:-1] / variance)
     mean = normal.mean - gain * residual
-    # That cancels if the prediction was far off. The new residual is residual / variance, so the
-    # coordinate that the datum moves most is solved from that instead.
+    # That subtraction cancels if the prediction was far from the datum. The new residual is known
+    # to be residual / variance, so the coordinate that moves most is solved from that.
     shares = gain * row[:-1]
     is_solved = (jnp.arange(len(gain)) == jnp.argmax(shares)) & (shares > 0.5)
     rest = jnp.where(is_solved, 0, row[:-1] * mean).sum() + row[-1]
@@ -136,7 +136,6 @@ class KalmanFilter(Filter):
         values: The chain's sites as affine rows, `(m, m + d + 1, T, N)`.
         replicates: New draws of the observations as affine rows, with their noise in the constant.
         constants: `(p, T, N)`: the log density of each observation's noise at 0.
-
     """
 
     def __init__(self, system: System, values: Array, replicates: Array, constants: Array) -> None:
@@ -167,7 +166,7 @@ class KalmanFilter(Filter):
         is_known = jnp.diagonal(factor, 0, -2, -1)[..., None] == 0
         difference = jnp.concatenate([eye, -last], -1)
         rows = solve_triangular(factor + is_known * eye, difference, lower=True)
-        # With this weight, the variance that is left is that of rounding.
+        # This weight shrinks the last state's remaining variance to the size of rounding errors.
         self._last = jnp.where(is_known, 0, rows) / np.sqrt(jnp.finfo(last.dtype).eps)
         return last[..., 0].T
 

@@ -92,7 +92,7 @@ def identity(rows: int, columns: int, like: Array, offset: int = 0) -> Array:
 
 @jax.custom_jvp
 def divided(x: Array, y: Array) -> Array:
-    """`x / y` for a `y` of any size: JAX's derivative squares it. One that overflowed gives NaN."""
+    """`x / y`, with a derivative that does not square `y`. An infinite `y` gives NaN."""
     return x / jnp.where(y < np.inf, y, np.nan)
 
 
@@ -145,7 +145,7 @@ def square_root(root: Array) -> Array:
 
 
 def in_parallel_or_in_order(in_parallel: Callable[[], S], in_order: Callable[[], S]) -> S:
-    """The form of a recursion that suits the device.
+    """Run the parallel or the sequential form of a recursion, whichever suits the device.
 
     A parallel scan multiplies many steps' transitions, which can overflow or cancel where single
     steps do not. Its result is then not finite, and the steps run in order after all.

@@ -74,7 +74,7 @@ class Progress(NamedTuple):
 
 
 class Whitening(NormalChain):
-    """It gives the loop the chain's path and densities as series, and has nothing to finish."""
+    """A whitened chain. `detach` does the work, and gives the loop its path and densities."""
 
     method = "whiten"
 
@@ -144,7 +144,8 @@ class Whitening(NormalChain):
         path, last, log_precisions = self.unrolled_if_small(context, transport)
         points = jnp.concatenate([path.before, path.values], 1)
         is_scored, is_valid = self.over_steps(inputs, masks, points, axis=0)
-        # From the shocks themselves: `(value - loc) / scale` would cancel where a scale is tiny.
+        # The density is computed from the shocks, as `(value - loc) / scale` would lose precision
+        # where a scale is tiny.
         terms = -(path.shocks**2 + log_precisions + np.log(2 * np.pi)) / 2
         terms = jnp.where(is_scored, jnp.where(is_valid, terms, jnp.nan), 0)
         olds, sites = [leaf.old for leaf in self.state], list(loop.outputs.sites)
@@ -195,7 +196,7 @@ class Whitening(NormalChain):
         return self._from_the_start(inputs, anchor), z_table
 
     def _from_the_start(self, inputs: Inputs, anchor: Anchor) -> Anchor:
-        """Until a member's first live step its state is known, so it is expanded around that."""
+        """Put the known first state into the anchor, up to each member's first live step."""
         exits, start = self.loop.exits, self.start(inputs)
         # A state that only holds values of the sites keeps the anchor's own first point.
         if self._copies_its_sites and not exits.masks:
@@ -227,7 +228,11 @@ class Whitening(NormalChain):
         )
 
     def _approximation(self, inputs: Inputs, anchor: Anchor) -> System:
-        """The Hessian of the dependents' cost becomes residuals, and its gradient the `slope`."""
+        """The Gaussian approximation of the chain around the anchor.
+
+        The Hessian of the dependents' negative log density becomes the residuals, and its gradient
+        becomes the `slope`.
+        """
         densities = [var for var, _ in self.read_values()]
         read = set(ancestry(densities)[1])
         # Only the coordinates of the point that a density reads are differentiated.
@@ -307,7 +312,7 @@ class Whitening(NormalChain):
 
 
 class _CompactWhitening(Whitening):
-    """The chain of a padded loop in its long table. The two must be the very same map.
+    """A padded loop's chain in the long loop of a compacted panel. Both must be the same map.
 
     So it gathers the padded anchor at the live entries. It needs no `_from_the_start`, since at a
     member's first entry the long loop's step reads the true start in place of the state.

@@ -34,7 +34,8 @@ from scanflow._trace.frame import FRAMES, Context
 from scanflow._trace.proxies import key_for
 from scanflow._types import Array, Key, Shaped
 
-ERROR = "error"  # in `Site.results`: that of a log term, or NaN if the step's stages are wrong
+# A key of `Site.results`: the estimated error of a log term, or NaN if the step's stages are wrong.
+ERROR = "error"
 _Results = dict[int, dict[str, Array]]  # by the position of the site, with time first
 
 
@@ -51,7 +52,7 @@ class ParticleChain(Chain):
         return cls(loop, names) if names else None
 
     def absent(self, context: Context, what: str, like: Shaped, is_last: bool) -> Array:
-        """Zeros. If a site that is asked about reads them, the whole model is the host instead."""
+        """Zeros, which no queried site reads: if one did, the filter would take the whole model."""
         return zeros_of(like)
 
     def finish(self, context: Context, inputs: Inputs, stacks: Stacks) -> Stacks:
@@ -122,7 +123,7 @@ def _of_latents(step: Step, records: Record) -> _Results:
 def _draws(
     step: Step, layout: Layout, inputs: Inputs, records: Record, key: Key
 ) -> dict[int, Array]:
-    """Simulate the evidence from every pick, and take each coordinate from that of its own call."""
+    """Simulate the evidence from each picked particle, and keep the draws of its own call."""
     shape = (len(records.last), layout.stages, layout.tables.calls.shape[1])
     shapes = step.evidence_shapes
 

@@ -1,8 +1,9 @@
 """How many particles a filter gets, and when its answer is accurate enough.
 
-A draw climbs `LADDER` until the errors of its log terms are within the targets. At the top, they
-must be within the wider limits, or the filter has failed. Halving an error takes four times the
-work, so the targets widen towards the limits as the work of one run grows beyond `_CHEAP`.
+For each posterior draw, the efforts in `LADDER` are tried in turn until the errors of its log terms
+are within the targets. With the last effort they must be within the wider limits, or the filter has
+failed. Halving an error takes four times the work, so the targets widen towards the limits as the
+work of one run grows beyond `_CHEAP`.
 """
 
 from collections.abc import Mapping
@@ -25,12 +26,12 @@ LADDER = (
 # For the worst term, and for the root mean square of all terms.
 _TARGETS, _LIMITS = (0.2, 0.025), (0.4, 0.1)
 _CHEAP = 200_000  # particles times coordinates of the latents: some 20 ms
-_MANY_ENTRIES = 200  # beyond which the first effort is halved, since time then matters
-_MOST_NUMBERS = 2**24  # over all particles
+_MANY_ENTRIES = 200  # with more entries than this, the first effort has half the particles
+_MOST_NUMBERS = 2**24  # the most numbers that all the particles together may hold
 
 
 class Accuracy(NamedTuple):
-    falls_short: Array  # of the targets
+    falls_short: Array  # whether any error exceeds its target
     failures: Flags
 
     def require(self) -> None:
@@ -39,13 +40,13 @@ class Accuracy(NamedTuple):
 
 
 def ladder(entries: int, width: float) -> tuple[Effort, ...]:
-    """The efforts for so many observed entries, if each particle holds `width` numbers."""
+    """The efforts to try for `entries` observed entries, if a particle holds `width` numbers."""
     first = LADDER[0]._replace(particles=64) if entries > _MANY_ENTRIES else LADDER[0]
     return first, *(x for x in LADDER[1:] if 2 * x.particles * width <= _MOST_NUMBERS)
 
 
 def accuracy_of(errors: Mapping[str, Array], work: int) -> Accuracy:
-    """`errors` has one for each entry of each site, which is 0 if the entry is not scored."""
+    """Judge the errors of the log terms. Each site has one for each entry, 0 if not scored."""
     targets = np.minimum(np.multiply(_TARGETS, max(work / _CHEAP, 1) ** 0.25), _LIMITS)
     falls_short, failures = jnp.array(False), Flags()
     for name, own in errors.items():

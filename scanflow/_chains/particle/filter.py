@@ -64,7 +64,7 @@ class Terms(NamedTuple):
 
 
 class Record(NamedTuple):
-    """What one step leaves behind. The fields that nobody reads are never computed.
+    """The results of one step. XLA drops the computation of the fields that are not read.
 
     Attributes:
         picks: For each stage and call, a particle drawn given the evidence before that call.
@@ -226,7 +226,7 @@ class ParticleFilter:
     def _propose(
         self, cloud: Cloud, row: Row, tables: Tables, chance: _Chance
     ) -> tuple[Array, tuple[Array, Outcome]]:
-        """The log weight of new noise, and the particles' whole noise and outcome with it."""
+        """Draw this stage's noise, and return its log weight, all the noise and the outcome."""
         is_held = self._layout.drawn_in < tables.number
         step = jax.vmap(lambda x, bits: self._step(row, x, is_held, bits), -1, -1)
 
@@ -249,7 +249,8 @@ class ParticleFilter:
         differences = (estimates[..., 0] - estimates[..., 1]) / 2
         if self._request.people is not None:
             differences = differences.sum(0, keepdims=True)
-        # Each is 0.2 at the point where it starts to matter, and falls quickly from there.
+        # These two penalties are for a small effective sample size and for weight on the outermost
+        # particles. Each is 0.2, the target for the worst error, where it starts to matter.
         few = 0.2 * (16 * (weights**2).sum(-1)) ** 4
         outermost = 0.2 * ((weights * cloud.is_outermost).sum(-1) / 0.3) ** 4
         errors = jnp.maximum(jnp.abs(differences), jnp.maximum(few, outermost))
@@ -348,7 +349,7 @@ def _with_rows(array: Array, table: Tensor, rows: Array) -> Array:
 
 
 def _impossible_if_nan(log_density: Array) -> Array:
-    """As for NUTS, a point at which a distribution is invalid has no density."""
+    """Give an invalid point a log density of -inf, which rejects it as NUTS would."""
     return jnp.where(log_density < jnp.inf, log_density, -jnp.inf)
 
 

@@ -32,14 +32,15 @@ from scanflow._types import Array, Key
 T = TypeVar("T")
 
 MOST_ROUNDS = 16
-# Shares of the particles: the effective size that needs no guide, and that after tempering.
+# Effective sample sizes, as shares of the particles: that at which the guide stops adapting, and
+# that which tempering must leave.
 _ENOUGH, _TEMPERED = 0.1, 0.3
-_FROM_PRIOR = 4  # one particle in so many
+_FROM_PRIOR = 4  # one in this many particles is drawn from the prior
 _product = partial(jnp.einsum, precision="highest")
 
 
 class _Guide(NamedTuple):
-    """The arrays have the members first. `inverse` is that of `root`, and both are triangular."""
+    """A guide for each member, along the first axis. `root` and its `inverse` are triangular."""
 
     coefficients: Array  # of 1 and of the features
     root: Array
@@ -161,7 +162,10 @@ def _fitted(
 
 
 def _cholesky(matrices: Array) -> tuple[Array, Array]:
-    """The lower factors and their inverses. LAPACK's threads would fight those of the draws."""
+    """Lower Cholesky factors and their inverses.
+
+    LAPACK is avoided because its threads would compete with those that run the posterior draws.
+    """
     size = matrices.shape[-1]
 
     def eliminate(k: Array, rows: Array) -> Array:

@@ -67,7 +67,7 @@ class Layout:
     """
 
     def __init__(self, step: Step, owners: Owners, by_entry: Sequence[bool]) -> None:
-        """`by_entry` marks the sites of the evidence whose entries each count as a call."""
+        """`by_entry` marks the evidence sites in which each entry counts as a separate call."""
         self.owners, self.members = owners, int(owners.latents.max(initial=0)) + 1
         self.drawn_in, self.known_in, self.scored_in, self.is_assumed = _stages(step)
         self.stages = int(max(self.drawn_in.max(initial=0), self.scored_in.max(initial=0))) + 1
@@ -200,7 +200,7 @@ def _stages(step: Step) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
 def _moved_into_loop(
     step: Step, position: int, shape: Shape, keys: Mapping[int, np.ndarray]
 ) -> np.ndarray | None:
-    """Keys that put a site's rows at the steps of an earlier loop of latents, if it has as many.
+    """Sort keys that match a site's rows with the steps of an earlier loop of the same length.
 
     A series that is observed after its loop then has the same past as one observed inside it. The
     filter checks that no row reads a later step.

@@ -36,7 +36,7 @@ def lattice(shifts: Array, count: int) -> Array:
 
 
 def _normal_quantile(levels: Array) -> Array:
-    """It is cheaper than `ndtri`, and always finite."""
+    """The standard normal quantile function. Unlike `ndtri`, it is cheap and always finite."""
     return math.sqrt(2) * lax.erf_inv((2 * levels - 1) * (1 - 2.0**-23))
 
 

@@ -38,7 +38,7 @@ class Particle(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What one step makes of a particle."""
+    """The results of running one step on one particle."""
 
     state: list[Array]
     values: list[Array]
@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
 
 
 def shape_of_terms(site: Site) -> Shape:
-    """There is a term for each coordinate. A factor, whose value is empty, has one per entry."""
+    """The shape of a site's log terms: one for each coordinate, or for each entry of a factor."""
     return site.value.shape if math.prod(site.fn.event_shape) else site.log_prob.shape
 
 
@@ -90,7 +90,7 @@ class Step:
         return Particle(state, jnp.zeros(sum(map(len, values))), values)
 
     def __call__(self, row: Row, particle: Particle, is_held: Tensor, bits: Array) -> Outcome:
-        """`is_held` marks the latents that keep their values. `bits` are the key of the others."""
+        """Run one step. Latents in `is_held` keep their values; the others use the key `bits`."""
         wanted = self._wanted, [leaf.new for leaf in self.leaves]
         (latents, evidence), state = self._evaluate(row, particle, is_held, bits, wanted)
         live = [_by_coordinate(x.live, x.value.shape) for x in latents]
