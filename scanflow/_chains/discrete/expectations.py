@@ -123,18 +123,18 @@ class _Steps:
         return [self._summation.factor(self._grid, term) for term in self._terms]
 
     @cached_property
+    def _unrelated(self) -> list[Factor]:
+        """The factors of the sites that depend on none of this loop's variables."""
+        summation = self._summation
+        terms = [x for x in self._terms if all(x.site is not y.site for y in summation.terms)]
+        return [summation.factor(summation.grid, term) for term in terms]
+
+    @cached_property
     def _outside_chain(self) -> list[Factor]:
         """The factors that do not depend on the state, with the local sites summed out."""
-        summation = self._summation
-        absorbed = {term.site.spec.name for term in summation.terms}
-        plain = [
-            summation.factor(summation.grid, x)
-            for x in self._terms
-            if x.site.spec.name not in absorbed
-        ]
         if self._chain is not None:
-            return [*plain, *self._chain.loose]
-        return [*plain, *summation.eliminated(summation.grid, None)]
+            return [*self._unrelated, *self._chain.loose]
+        return [*self._unrelated, *self._summation.eliminated(self._summation.grid, None)]
 
     def _over_steps(self, factor: Factor, inclusive: bool = False) -> Factor:
         """For each step, the sum of a factor over the steps that are evidence."""
@@ -232,9 +232,7 @@ class _Steps:
         if site.live is not None:
             shares *= summation.padded(summation.grid.tabulate(site.live)[0], 1)[..., None]
         plates = summation.plates[STATE]
-        others = [x for x in self._terms if all(x.site is not y.site for y in summation.terms)]
-        evidence = [Factor(totals, (), plates, name)]
-        evidence += [summation.factor(summation.grid, x) for x in others]
+        evidence = [Factor(totals, (), plates, name), *self._unrelated]
         evidence = [self._with_entry_axes(self._over_steps(x, inclusive=True), 1) for x in evidence]
         value = Factor(jnp.moveaxis(shares, -1, 1), (), plates, name)
         return _Estimate({PROBABILITY: value}, evidence, plates)
