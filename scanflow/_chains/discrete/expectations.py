@@ -203,7 +203,8 @@ class _Steps:
         if self._last is not None:
             states = np.arange(sizes[0]).reshape((-1,) + (1,) * len(batch_shape))
             end = jnp.where(states == self._last, end, -jnp.inf)
-        _, (ahead, totals) = lax.scan(step, end, rows, reverse=True)
+        _, stacked = lax.scan(step, end, rows, reverse=True)
+        ahead, totals = stacked
         later = jnp.concatenate([lax.cumsum(totals[1:], reverse=True), jnp.zeros_like(totals[:1])])
         message = Factor(jnp.moveaxis(ahead, 0, len(names)), names, plates, STATE)
         return [message, Factor(later, (), plates, STATE)]

@@ -144,7 +144,8 @@ def messages(trellis: Trellis, entry: Array) -> tuple[Array, Array]:
         return alpha, (alpha, total)
 
     rows = trellis.varying, trellis.arrival, trellis.active, None
-    _, (shares, totals) = lax.scan(step, alpha, rows)
+    _, stacked = lax.scan(step, alpha, rows)
+    shares, totals = stacked
     return jnp.concatenate([alpha[None], shares]), jnp.concatenate([total[None], totals])
 
 
