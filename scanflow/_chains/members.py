@@ -130,7 +130,7 @@ def _member_axes(latents: Sequence[ScoredSite]) -> list[list[Sequence[int]]]:
 def divisions(
     shapes: Sequence[Shape], choices: Iterable[Sequence[Container[int]]]
 ) -> Iterator[list[Owners]]:
-    """The distinct ways to divide arrays of these shapes among the same two or more members.
+    """The distinct ways to divide arrays of these shapes among members, other than into one.
 
     Each of `choices` names, for every array, the axes along which its members lie.
     """
@@ -141,6 +141,6 @@ def divisions(
             for shape, own in zip(shapes, axes, strict=True)
         ]
         counts = set(map(math.prod, kept))
-        if len(counts) == 1 and max(counts) > 1 and kept not in tried:
+        if len(counts) == 1 and counts != {1} and kept not in tried:
             tried.append(kept)
             yield [np.broadcast_to(members(x), y) for x, y in zip(kept, shapes, strict=True)]

@@ -158,7 +158,7 @@ def _divisions(step: Step) -> Iterator[np.ndarray]:
     for size in (shapes[0][i] for i in free[0]):
         fitting = [[i for i in x if s[i] == size] for x, s in zip(free, shapes, strict=True)]
         choices += [[x[:1] for x in fitting], [x[-1:] for x in fitting]]
-    yield from map(_flat, divisions(shapes, choices))
+    yield from (owners for owners in map(_flat, divisions(shapes, choices)) if owners.size)
 
 
 def _flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
