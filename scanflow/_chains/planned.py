@@ -6,7 +6,7 @@ at a table of points, of shape `(d + m, N)` for N members.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from scanflow._chains.accelerator import Accelerator, Size
-from scanflow._chains.chain import Chain, Inputs
+from scanflow._chains.chain import Chain, Inputs, Row
 from scanflow._chains.members import Members, joined, parted
 from scanflow._chains.obstacles import Obstacles
 from scanflow._chains.terms import scored_sites
@@ -27,10 +27,9 @@ from scanflow._loop.loop import Loop
 from scanflow._predication.evaluate import Evaluation
 from scanflow._sites.record import UNMASKED
 from scanflow._trace.frame import Context
-from scanflow._types import Array, Shape, Shaped, Tensor
+from scanflow._types import Array, Shape, Shaped
 
 T = TypeVar("T")
-Row = Mapping[Var, Tensor]  # the inputs of one step
 
 
 def absent_source(chain: str, is_last: bool) -> str:
@@ -79,10 +78,10 @@ class PlannedChain(Chain):
             return None
         if not loop.length:
             accelerator.refuse(context, dict.fromkeys(chain.names, "its loop has no steps"))
-        sizes = (
-            sum(x.size for x in own) for own in ([x.old for x in chain.state], chain.latent_inputs)
-        )
-        accelerator.findings.sizes |= dict.fromkeys(chain.names, Size(next(sizes), next(sizes), 1))
+        # Until the proof finds its members, the chain counts as a single one.
+        state = sum(leaf.old.size for leaf in chain.state)
+        shocks = sum(var.size for var in chain.latent_inputs)
+        accelerator.findings.sizes |= dict.fromkeys(chain.names, Size(state, shocks, 1))
         chain.prove(context, obstacles := Obstacles(chain))
         if obstacles.reasons:
             chain.refuse(accelerator, context, obstacles.reasons)
@@ -98,7 +97,7 @@ class PlannedChain(Chain):
 
     @abstractmethod
     def prove(self, context: Context, obstacles: Obstacles) -> None:
-        """Add what keeps the method from being exact. These obstacles stop every method."""
+        """Add any reason why the method would not be exact. Those here apply to every method."""
         loop = self.loop
         scaled = (x.site.spec.label for x in self.latents if x.site.scale is not None)
         obstacles.add(scaled, "it is scaled or subsampled")
@@ -123,7 +122,7 @@ class PlannedChain(Chain):
     def absent(self, context: Context, what: str, like: Shaped, is_last: bool) -> Array:
         """NaN, since `accelerate` has made sure that no site reads it.
 
-        It does so from a symbolic run, a `ModelInfo`, in which the result is a named input instead.
+        It checks that in a symbolic run, a `ModelInfo`, where this returns a named input instead.
         """
         if (source := context.mode.goal.source) is not None:
             value = source(absent_source(self.names[0], is_last))
@@ -137,12 +136,12 @@ class PlannedChain(Chain):
 
     @property
     def state_size(self) -> int:
-        """d. A chain without a state has one coordinate that is always zero."""
+        """The size d of one member's state. Without a state, one coordinate is always zero."""
         return max(sum(split.size for split in self.members.leaves), 1)
 
     @property
     def latent_size(self) -> int:
-        """m."""
+        """The number m of values that the chain's sites give one member in one step."""
         return sum(split.size for split in self.members.latents)
 
     @property

@@ -53,7 +53,8 @@ class _OneMember(Narrowing):
 
 
 class Table:
-    """
+    """The long loop of a panel, and the conversions between its rows and the padded arrays.
+
     Args:
         entries: The live entries, of shape `(members, steps)`.
         outputs: The values of the padded step that are wanted besides the densities.
@@ -146,7 +147,8 @@ class Table:
             wanted = map_leaves(lambda x: jnp.asarray(found[x], x.var.dtype), self._wanted, Demand)
             return wanted, inputs, rows
 
-        # `inputs` and `_outputs` lead from a `Var` of the padded step to its like in the long one.
+        # `inputs` and `_outputs` map each `Var` of the padded step to its counterpart in the long
+        # one.
         graph, ((news, scored, self._outputs), inputs, rows) = stage(step)
         graph, init = graph.without_tracers()
         pairs = zip(self._leaves, news, strict=True)
@@ -165,9 +167,8 @@ class Table:
         }
         args = LoopArgs(init | first | self._shared_starts, dict(zip(rows, series, strict=True)))
         outputs = Outputs.of([site for site, _ in scored])
-        self.loop, self.args = Loop(
-            len(self.members), Program(graph, {}), leaves, leaves, outputs
-        ).bind(
+        loop = Loop(len(self.members), Program(graph, {}), leaves, leaves, outputs)
+        self.loop, self.args = loop.bind(
             args,
             latent_inputs=latent_inputs,
             terms=tuple(term for _, term in scored),
@@ -193,7 +194,6 @@ class Table:
 
     def _take(self, source: Source, steps: np.ndarray | None, members: np.ndarray) -> Tensor:
         """The rows of `source` at these pairs of a step and a member."""
-
         array, pairs = source.array, [(source.time, steps), (source.member, members)]
         axes, indices = zip(*(pair for pair in pairs if pair[0] is not None), strict=True)
         # An accelerated site is scattered from coordinates that hold just the live entries.
@@ -221,10 +221,8 @@ class Table:
         """An output over all members and steps, with zeros at dead entries."""
         places = np.full(self._shape, -1)
         places[self.members, self.steps] = np.arange(len(self.members))
-        values, axis = (
-            _read(evaluated.series(self._outputs[var]), places),
-            self._panel.leading(var).axis,
-        )
+        values = _read(evaluated.series(self._outputs[var]), places)
+        axis = self._panel.leading(var).axis
         return values if axis is None else jnp.moveaxis(values, 0, axis + 1)
 
     def last(self, leaf: Leaf, evaluated: Evaluated) -> Array:
@@ -232,10 +230,8 @@ class Table:
         count, own = self._panel.count, self._inputs[leaf.old]
         places = np.full(count, -1)
         np.maximum.at(places, self.members, np.arange(len(self.members)))
-        source = self._panel.source(own)
-        start = (
-            source.array if source.member is None else self._take(source, None, np.arange(count))
-        )
+        source, members = self._panel.source(own), np.arange(count)
+        start = source.array if source.member is None else self._take(source, None, members)
         start = jnp.reshape(start, (-1, *own.shape))
         values = _read(evaluated.series(self._outputs[leaf.new]), places)
         values = jnp.where(extend_to(places >= 0, values.ndim), values, start)
@@ -249,8 +245,6 @@ def _read(table: Array, places: np.ndarray) -> Array:
     rows = table.at[np.maximum(places, 0).astype("int32")].get(
         mode="promise_in_bounds", wrap_negative_indices=False
     )
-    return (
-        rows
-        if places.min() >= 0
-        else jnp.where(extend_to(places >= 0, rows.ndim), rows, 0).astype(table.dtype)
-    )
+    if places.min() >= 0:
+        return rows
+    return jnp.where(extend_to(places >= 0, rows.ndim), rows, 0).astype(table.dtype)

@@ -32,8 +32,8 @@ class Expansion:
     Attributes:
         tangents: For each parameter, a column with the change in the mode.
         exponents: For each part, as in `Stage`.
-        gradient: That of minus the log of the parameters' approximate marginal density.
-        hessian: Likewise.
+        gradient, hessian: The derivatives of the negative log of the parameters' approximate
+            marginal density.
         are_scales: Which parameters are the log scales of a whitened site's prior.
         has_fixed_scales: Whether such a prior has entries that its parameter does not scale.
         stiffness: Each parameter's mean precision if all other coordinates are held.
@@ -78,9 +78,8 @@ class Expansion:
             if not is_open.any():
                 break
             product = np.zeros_like(columns)
-            product[:, is_open] = self.curvature(
-                self.point, self.energy.total, direction[:, is_open]
-            )
+            directions = direction[:, is_open]
+            product[:, is_open] = self.curvature(self.point, self.energy.total, directions)
             bend = (direction * product).sum(0)
             is_open &= bend > 0
             step = is_open * squares / np.where(is_open, bend, 1)
@@ -98,10 +97,8 @@ class Expansion:
 
     def _products(self, rank: int, point: np.ndarray, columns: np.ndarray) -> np.ndarray:
         energy = self.energy
-        own, total = (
-            energy.products(point, weights, columns)
-            for weights in (energy.only(energy.parts[rank].term), energy.total)
-        )
+        own = energy.products(point, energy.only(energy.parts[rank].term), columns)
+        total = energy.products(point, energy.total, columns)
         return self._by_term(self.factor.blocks[rank], own, total)
 
     def _exponents(self, rank: int, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -115,20 +112,19 @@ class Expansion:
         probes = self.factor.times(probes)
         before = self._products(rank, self.point, probes)
         squares = (before**2).mean(-1)
+        totals = squares.sum(-1, keepdims=True) + 1e-8
         found = np.zeros((2, len(self._steps), *before.shape[:-1]))
         for i, step in enumerate(self._steps):
             moved = self.point + step * moves[:, i]
             change = self._products(rank, moved, probes) - before
             products = (change * before).mean(-1)
-            pooled = products.sum(-1, keepdims=True) / (squares.sum(-1, keepdims=True) + 1e-8)
+            pooled = products.sum(-1, keepdims=True) / totals
             # Where the prior changes its shape and not just its scale, a few probes are too noisy.
             misfit = np.linalg.norm(change[0] - pooled[0, ..., None] * before[0])
             if misfit > 0.1 * np.linalg.norm(change[0]) + 1e-4 * np.linalg.norm(before[0]):
                 old, new = (self.factor.own_curvature(rank, x) for x in (self.point, moved))
                 products[0] = squares[0] * (new - old) / (np.abs(old) + 1e-8)
-                pooled[0] = products[0].sum(-1, keepdims=True) / (
-                    squares[0].sum(-1, keepdims=True) + 1e-8
-                )
+                pooled[0] = products[0].sum(-1, keepdims=True) / totals[0]
             changes = [(products + x * pooled) / (squares + x) for x in (1e-6, _FAINT**2)]
             found[:, i] = np.log1p(np.clip(changes, -0.5, 1)) / step
         found *= self.factor.blocks[rank].places >= 0
@@ -136,7 +132,7 @@ class Expansion:
 
     @property
     def variances(self) -> np.ndarray:
-        """Those of the parameters, under their approximate marginal density."""
+        """The parameters' variances under their approximate marginal density."""
         return (np.linalg.inv(positive_root(self.hessian)) ** 2).sum(1)
 
     def _scaled_terms(self, rank: int) -> np.ndarray:
@@ -147,8 +143,9 @@ class Expansion:
     def _trusted_exponents(self, rank: int) -> np.ndarray:
         """Limit the second term's exponents to what should hold away from the anchor.
 
-        What a parameter does directly, as the scale of the noise does, holds everywhere. What it
-        does by moving the mode comes from third derivatives, which mislead on a skewed posterior.
+        A parameter's direct effect on the curvature, such as that of the noise's scale, holds
+        everywhere. Its effect through the mode comes from third derivatives, which mislead on a
+        skewed posterior.
         """
         exponents, blocks = self.exponents[rank].copy(), self.factor.blocks[rank]
         limits = _MOST_INDIRECT / np.sqrt(self.variances)[:, None, None]
@@ -254,8 +251,9 @@ class Expansion:
     def _ceiling(self, rank: int) -> np.ndarray:
         """The log gain at which a part's spread nears the rounding of its values.
 
-        Beyond it the density would be noise, in which a chain that is thrown there stalls. If the
-        spread stops shrinking instead, the density falls away, and the chain is turned back.
+        Beyond it, rounding errors would dominate the density, and an MCMC chain that got there
+        would stall. If the spread stops shrinking instead, the density falls, and the chain
+        returns.
         """
         indices, kind = self.energy.parts[rank].indices, self.energy.dtype
         rounding = _RESOLVED * np.finfo(kind).eps * np.abs(self.point[indices]).max()
@@ -275,8 +273,9 @@ def _for_shocks(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Split the second term in two, if the site is written as standard shocks.
 
-    The data then see s times the shocks. Their curvature h grows as s squared, and so does their
-    pull towards zero, which is h / q times the prior's. The rest of their pull grows only as s.
+    The data then depend on s times the shocks, for a scale s. Their curvature h grows as s squared,
+    and so does their pull towards zero, which is h / q times that of a prior with curvature q. The
+    rest of their pull grows only as s.
     """
     if np.abs(exponents[:, 0]).max(initial=0) > 1e-2 or not len(exponents):
         return shares, exponents, forces

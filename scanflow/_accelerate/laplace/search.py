@@ -38,11 +38,12 @@ def find_anchor(energy: Energy) -> Expansion | None:
     stiffening = np.zeros(energy.size)
     stiffening[: energy.followed] = -_STIFFENING * best.are_scales
     if energy.is_summed and stiffening.any():
-        # A loose series can absorb what the regimes should explain, so try a stiff one too.
+        # A series with a large scale can absorb what the discrete regimes should explain, so also
+        # start from a small scale.
         other_merit, other = _climb(energy, sparsity, signs, point + stiffening)
         best = other if other_merit < merit else best
     if best.has_fixed_scales:
-        # Where a first step has a scale of its own, the bases should tell it from the other steps.
+        # If the first step has a fixed scale, the bases should separate it from the other steps.
         factor = Factor(energy, sparsity, best.point, signs, best.point + stiffening)
         best = Expansion(energy, factor, best.point, signs)
     return best
@@ -71,9 +72,8 @@ def _climb(
         if rejections == _REJECTIONS or (promise < _SETTLED and not is_held.any()):
             break
         moves = best.tangents @ step, np.pad(step, (0, energy.size - len(step)))
-        start = min(
-            (best.point + x for x in moves), key=lambda x: energy.gradient(x, energy.total)[0]
-        )
+        starts = (best.point + move for move in moves)
+        start = min(starts, key=lambda x: energy.gradient(x, energy.total)[0])
         found, point, factor = settled(start, best.factor)
         if found < merit + _SETTLED:
             # A parameter on a large scale keeps running into its bound.

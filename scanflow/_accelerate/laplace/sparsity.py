@@ -36,10 +36,8 @@ class Sparsity:
     def __init__(self, energy: Energy, point: np.ndarray, random: np.random.Generator) -> None:
         """`point` should be a generic one, at which no entry is zero by accident."""
         self._energy, self._point = energy, point
-        self._signs, self._noise = (
-            random.choice([-1.0, 1.0], energy.size),
-            random.normal(size=energy.size),
-        )
+        self._signs = random.choice([-1.0, 1.0], energy.size)
+        self._noise = random.normal(size=energy.size)
         self._times, self.ranks = np.zeros(energy.size, int), np.full(energy.size, -1)
         for rank, part in enumerate(energy.parts):
             self._times[part.indices], self.ranks[part.indices] = part.times, rank
@@ -72,7 +70,8 @@ class Sparsity:
             np.abs(self._times[rows] - time)[reached(part.times == time)[rows]].max(initial=0)
             for time in times
         )
-        # A row that reads one member responds to just one half of them, for each bit of a number.
+        # For each bit of the members' numbers, probe those that have it set and those that do not.
+        # A row that reads a single member responds to just one of the two probes.
         owners, is_shared = np.zeros(len(rows), int), np.zeros(len(rows), bool)
         for bit in range(int(part.members.max()).bit_length()):
             is_set, is_clear = (reached(part.members >> bit & 1 == x)[rows] for x in (1, 0))

@@ -47,7 +47,7 @@ class Semiring:
     def __call__(self, x: Array, axis: int, key: Key | None) -> Any:
         return logsumexp(x, axis)
 
-    def new_key(self, steps: Iterable[Any] = ()) -> Key | None:
+    def new_key(self, steps: Iterable[Any]) -> Key | None:
         return None
 
 
@@ -80,8 +80,8 @@ class Draw(Semiring):
         change = jnp.where(jnp.isfinite(picked), picked - lax.stop_gradient(picked), 0)
         return lax.stop_gradient(logsumexp(x, axis)) + change
 
-    def new_key(self, steps: Iterable[Any] = ()) -> Key | None:
-        """A key that differs between calls, and between the `steps` of the loops around a call."""
+    def new_key(self, steps: Iterable[Any]) -> Key | None:
+        """A key that differs between calls, and between the `steps` of the enclosing loops."""
         return reduce(jax.random.fold_in, [next(self._counter), *steps], self._key)
 
 
@@ -116,9 +116,8 @@ class Factor(NamedTuple):
     def over(self, variables: Sequence[str]) -> Array:
         """The table with one axis for each of `variables`, of size 1 where it has none."""
         own = [name for name in variables if name in self.variables]
-        table = jnp.moveaxis(
-            self.table, [self.variables.index(name) for name in own], range(len(own))
-        )
+        axes = [self.variables.index(name) for name in own]
+        table = jnp.moveaxis(self.table, axes, range(len(own)))
         return jnp.expand_dims(table, [i for i, name in enumerate(variables) if name not in own])
 
     def within(
@@ -157,7 +156,7 @@ def eliminate(
     names: Sequence[str],
     plates_of: Mapping[str, frozenset],
     semiring: Semiring,
-    steps: Sequence[Any] = (),
+    steps: Sequence[Any],
 ) -> list[Factor]:
     """Sum out the variables `names`."""
     factors = list(factors)
@@ -166,8 +165,7 @@ def eliminate(
         factors = [factor for factor in factors if name not in factor.variables]
         if group:
             others = tuple(dict.fromkeys(v for f in group for v in f.variables if v != name))
-            table = semiring(
-                add_up(f.over((name, *others)) for f in group), 0, semiring.new_key(steps)
-            )
+            joint = add_up(f.over((name, *others)) for f in group)
+            table = semiring(joint, 0, semiring.new_key(steps))
             factors.append(Factor(table, others, plates_of[name], name))
     return factors

@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanflow._chains.chain import quoted
+from scanflow._chains.chain import Row, quoted
 from scanflow._chains.gaussian.system import identity, product, shifted
 from scanflow._chains.members import Members, find_members, joined, parted
 from scanflow._chains.obstacles import Obstacles
-from scanflow._chains.planned import PlannedChain, Row
+from scanflow._chains.planned import PlannedChain
 from scanflow._ir.graph import Node, Var, ancestry
 from scanflow._ir.trees import is_explicitly_sharded
 from scanflow._ir.unrolled import unrolled
@@ -32,8 +32,6 @@ from scanflow._tuning import tuning
 from scanflow._types import Array, Mask
 
 T = TypeVar("T")
-# A step costs the cube of this, and beyond it sampling the path is the cheaper.
-MOST_COORDINATES = 128
 
 
 def without_dead(form: NormalForm) -> NormalForm:
@@ -62,10 +60,10 @@ def with_slopes(
 
 
 class _FlatRoots(Evaluation):
-    """A root of zero has no derivative here, where JAX would give it an infinite one.
+    """Evaluates a step with the derivative of a root at zero taken as 0, and not as infinite.
 
-    Such a root is the scale of a step that takes no time. Its variance is then at its least, so
-    the derivative of a density that reads only the variance is zero.
+    Such a root is the scale of a step whose time interval is zero. The variance is then at its
+    minimum, so a density that reads only the variance has a derivative of zero.
     """
 
     def apply(self, bind: Bind, node: Node, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -86,7 +84,7 @@ class Linear(NamedTuple):
 
 
 class NormalChain(PlannedChain):
-    """What integrating out and whitening share."""
+    """A chain of normal sites. It is the base class for both integrating out and whitening."""
 
     families, family_name = frozenset({"Normal", "MultivariateNormal"}), "normal"
     evaluation = _FlatRoots
@@ -110,21 +108,6 @@ class NormalChain(PlannedChain):
         obstacles.add(others, "it is masked, or is not normal in every branch")
         super().prove(context, obstacles)
 
-    def require_small(self, obstacles: Obstacles) -> None:
-        """The last part of a proof, since only a chain without other obstacles has members."""
-        if (
-            obstacles.reasons
-            or (size := max(self.state_size, self.latent_size)) <= MOST_COORDINATES
-        ):
-            return
-        # Members that are tied only by a site that they share come apart once that is given.
-        sizes = {x.site.spec.label: x.form.loc.size for x in self.latents}
-        obstacles.add(
-            (name for name in sizes if sizes[name] == min(sizes.values())),
-            f"its chain has {size} coupled coordinates, and a state of more than "
-            f"{MOST_COORDINATES} is too large to be worth it",
-        )
-
     @property
     def forms(self) -> list[NormalForm]:
         return [x.form for x in self.latents]
@@ -135,7 +118,7 @@ class NormalChain(PlannedChain):
 
     @property
     def rounds(self) -> int:
-        """How often to substitute the sites into each other's means, until none is left to do."""
+        """How many rounds of substitution resolve the sites that read each other in one step."""
         read = ancestry(self.parameters)[1]
         return 1 if set(self.latent_inputs).isdisjoint(read) else len(self.names)
 
@@ -159,7 +142,7 @@ class NormalChain(PlannedChain):
             return self.of_latents(list(map(scaled, forms, parted(members.latents, shocks))))
 
         def only_where(mask: Mask, value: Array, slopes: Array) -> tuple[Array, Array]:
-            """A dead site's coefficients may be NaN, so they go before they meet any others."""
+            """Zero a dead site's coefficients, which may be NaN, before they enter a product."""
             return jnp.where(mask, value, 0), jnp.where(mask[:, None], slopes, 0)
 
         def composed(value: Array, slopes: Array, rows: Array) -> Array:

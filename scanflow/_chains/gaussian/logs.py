@@ -17,12 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from scanflow._chains.chain import Inputs
+from scanflow._chains.chain import Inputs, Row
 from scanflow._chains.gaussian.linear import NormalChain
 from scanflow._chains.gaussian.square_root import KalmanFilter, Normal
 from scanflow._chains.gaussian.system import System
 from scanflow._chains.members import Split
-from scanflow._chains.planned import Row
 from scanflow._chains.terms import ScoredSite
 from scanflow._ir.graph import Var
 from scanflow._ir.log_affinity import LogAffinity, Reads
@@ -108,7 +107,7 @@ class ChainInLogs(NormalChain):
         return jnp.where(self._log_state, jnp.log(size), table)
 
     def from_logs(self, state: Array, signs: Tensor | int) -> Array:
-        """The table of the leaves themselves, from the state as a point holds it."""
+        """Convert the state of a point, which may be in logs, to a table of the leaves' values."""
         return _exp_where(self._log_state, state, signs) if self._log_state.any() else state
 
     def evaluate(self, row: Row, point: Array, tree: T) -> T:
@@ -134,7 +133,7 @@ class ChainInLogs(NormalChain):
 
 
 class FilterInLogs(KalmanFilter):
-    """A Kalman filter of logs, which answers on the scale of each of the chain's sites."""
+    """A Kalman filter that runs on logs, and converts its results back to each site's scale."""
 
     def __init__(self, chain: ChainInLogs, system: System, *rows: Array) -> None:
         super().__init__(system, *rows)
@@ -159,7 +158,6 @@ class FilterInLogs(KalmanFilter):
             return _exp_where(self._is_log, super().sample(key))
         # Up to a constant, the log density of the sites is -|z|^2 / 2 less the sum of the logs.
         # That sum is affine in z, so the mode is at minus its gradient.
-        z = -jax.grad(lambda z: self.values_at(z).sum(where=self._is_log))(
-            jnp.zeros(self.noise_shape)
-        )
+        origin = jnp.zeros(self.noise_shape)
+        z = -jax.grad(lambda z: self.values_at(z).sum(where=self._is_log))(origin)
         return _exp_where(self._is_log, self.values_at(z))

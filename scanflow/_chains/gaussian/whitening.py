@@ -28,7 +28,7 @@ import numpy as np
 from jax import lax
 
 from scanflow._chains.accelerator import Accelerator, Anchor
-from scanflow._chains.chain import Inputs, LongTable, Stacks, inputs_of, quoted
+from scanflow._chains.chain import Inputs, LongTable, Row, Stacks, inputs_of, quoted
 from scanflow._chains.gaussian import riccati
 from scanflow._chains.gaussian.linear import NormalChain, scaled, with_slopes, without_dead
 from scanflow._chains.gaussian.riccati import Gains
@@ -42,7 +42,6 @@ from scanflow._chains.gaussian.system import (
 )
 from scanflow._chains.members import Split, parted
 from scanflow._chains.obstacles import Obstacles
-from scanflow._chains.planned import Row
 from scanflow._compat import jax_internals
 from scanflow._compat.jax_internals import CUSTOM_BACKWARD
 from scanflow._ir.analysis import value_inputs
@@ -75,7 +74,7 @@ class Progress(NamedTuple):
 
 
 class Whitening(NormalChain):
-    """It gives the loop the chain's path and densities as series, and has nothing to finish."""
+    """A whitened chain. `detach` does the work, and gives the loop its path and densities."""
 
     method = "whiten"
 
@@ -120,7 +119,7 @@ class Whitening(NormalChain):
         if context.require(Accelerator).plan.damping is not None:
             raise Refusal("the search for an anchor needs the padded path")
 
-    def compacted(self, context: Context, table: LongTable) -> "Whitening":
+    def compacted(self, table: LongTable) -> "Whitening":
         return _CompactWhitening(self, table)
 
     def detach(self, context: Context, loop: Loop, args: LoopArgs) -> tuple[Loop, LoopArgs]:
@@ -145,13 +144,13 @@ class Whitening(NormalChain):
         path, last, log_precisions = self.unrolled_if_small(context, transport)
         points = jnp.concatenate([path.before, path.values], 1)
         is_scored, is_valid = self.over_steps(inputs, masks, points, axis=0)
-        # From the shocks themselves: `(value - loc) / scale` would cancel where a scale is tiny.
+        # The density is computed from the shocks, as `(value - loc) / scale` would lose precision
+        # where a scale is tiny.
         terms = -(path.shocks**2 + log_precisions + np.log(2 * np.pi)) / 2
         terms = jnp.where(is_scored, jnp.where(is_valid, terms, jnp.nan), 0)
         olds, sites = [leaf.old for leaf in self.state], list(loop.outputs.sites)
-        arrays = parted(self.members.leaves, path.before) + parted(
-            self.members.latents, path.values
-        )
+        arrays = parted(self.members.leaves, path.before)
+        arrays += parted(self.members.latents, path.values)
         series = {
             v: x.astype(v.dtype) for v, x in zip(olds + self.latent_inputs, arrays, strict=True)
         }
@@ -166,9 +165,8 @@ class Whitening(NormalChain):
         if damping is not None:
             are_shocks = all(constant_value(loop.graph, v) is not None for v in self.parameters)
             is_centred = jnp.full(loop.length, self._copies_its_sites and not are_shocks)
-            progress = Progress(
-                path, jnp.where(is_scored, log_precisions, 0), is_scored, is_centred
-            )
+            narrowing = jnp.where(is_scored, log_precisions, 0)
+            progress = Progress(path, narrowing, is_scored, is_centred)
             # It is flipped twice in a reverse loop, since an anchor is in the order of the steps.
             progress = jax.tree.map(as_series, self.in_order_of_xs(progress))
             sites.append(side_output(self.names[0], progress))
@@ -198,7 +196,7 @@ class Whitening(NormalChain):
         return self._from_the_start(inputs, anchor), z_table
 
     def _from_the_start(self, inputs: Inputs, anchor: Anchor) -> Anchor:
-        """Until a member's first live step its state is known, so it is expanded around that."""
+        """Put the known first state into the anchor, up to each member's first live step."""
         exits, start = self.loop.exits, self.start(inputs)
         # A state that only holds values of the sites keeps the anchor's own first point.
         if self._copies_its_sites and not exits.masks:
@@ -230,7 +228,11 @@ class Whitening(NormalChain):
         )
 
     def _approximation(self, inputs: Inputs, anchor: Anchor) -> System:
-        """The Hessian of the dependents' cost becomes residuals, and its gradient the `slope`."""
+        """The Gaussian approximation of the chain around the anchor.
+
+        The Hessian of the dependents' negative log density becomes the residuals, and its gradient
+        becomes the `slope`.
+        """
         densities = [var for var, _ in self.read_values()]
         read = set(ancestry(densities)[1])
         # Only the coordinates of the point that a density reads are differentiated.
@@ -294,9 +296,8 @@ class Whitening(NormalChain):
             values = jnp.zeros_like(shocks)
             for _ in range(self.rounds):
                 forms = self.evaluate(row, jnp.concatenate([state, values]), self.forms)
-                pairs = zip(
-                    map(without_dead, forms), parted(self.members.latents, shocks), strict=True
-                )
+                forms = list(map(without_dead, forms))
+                pairs = zip(forms, parted(self.members.latents, shocks), strict=True)
                 values = self.of_latents(
                     [jnp.where(x.is_scored, x.loc + scaled(x, own), 0) for x, own in pairs]
                 )
@@ -311,7 +312,7 @@ class Whitening(NormalChain):
 
 
 class _CompactWhitening(Whitening):
-    """The chain of a padded loop in its long table. The two must be the very same map.
+    """A padded loop's chain in the long loop of a compacted panel. Both must be the same map.
 
     So it gathers the padded anchor at the live entries. It needs no `_from_the_start`, since at a
     member's first entry the long loop's step reads the true start in place of the state.

@@ -24,12 +24,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from scanflow._chains.chain import Row
 from scanflow._chains.particle import guide
 from scanflow._chains.particle.layout import Layout, Tables
 from scanflow._chains.particle.noise import Request
 from scanflow._chains.particle.resampling import resample
-from scanflow._chains.particle.step import Outcome, Particle, Row, Step, parted
+from scanflow._chains.particle.step import Outcome, Particle, Step, parted
 from scanflow._ir.graph import Var
+from scanflow._ir.trees import is_key
 from scanflow._types import Array, Key, Tensor
 
 _LARGEST_GUIDED = 20  # coordinates of noise and features; with more, a fitted guide gains nothing
@@ -62,7 +64,7 @@ class Terms(NamedTuple):
 
 
 class Record(NamedTuple):
-    """What one step leaves behind. The fields that nobody reads are never computed.
+    """The results of one step. XLA drops the computation of the fields that are not read.
 
     Attributes:
         picks: For each stage and call, a particle drawn given the evidence before that call.
@@ -144,11 +146,11 @@ class ParticleFilter:
             zeros.astype("int32"),
             zeros,
         )
-        return lax.scan(
-            lambda cloud, xs: self._one_step(cloud, {**fixed, **xs[0]}, xs[1]),
-            cloud,
-            (rows, chances),
-        )[1]
+
+        def step(cloud: Cloud, xs: tuple[Row, _Chance]) -> tuple[Cloud, Record]:
+            return self._one_step(cloud, {**fixed, **xs[0]}, xs[1])
+
+        return lax.scan(step, cloud, (rows, chances))[1]
 
     def _one_step(self, cloud: Cloud, row: Row, chances: _Chance) -> tuple[Cloud, Record]:
         layout = self._layout
@@ -218,16 +220,13 @@ class ParticleFilter:
             picks[-1],
             self._is_consistent(outcome, scored),
         )
-        return (
-            cloud._replace(particles=particles, log_weights=running[-1], scored=scored),
-            outcome,
-            record,
-        )
+        cloud = cloud._replace(particles=particles, log_weights=running[-1], scored=scored)
+        return cloud, outcome, record
 
     def _propose(
         self, cloud: Cloud, row: Row, tables: Tables, chance: _Chance
     ) -> tuple[Array, tuple[Array, Outcome]]:
-        """The log weight of new noise, and the particles' whole noise and outcome with it."""
+        """Draw this stage's noise, and return its log weight, all the noise and the outcome."""
         is_held = self._layout.drawn_in < tables.number
         step = jax.vmap(lambda x, bits: self._step(row, x, is_held, bits), -1, -1)
 
@@ -250,7 +249,8 @@ class ParticleFilter:
         differences = (estimates[..., 0] - estimates[..., 1]) / 2
         if self._request.people is not None:
             differences = differences.sum(0, keepdims=True)
-        # Each is 0.2 at the point where it starts to matter, and falls quickly from there.
+        # These two penalties are for a small effective sample size and for weight on the outermost
+        # particles. Each is 0.2, the target for the worst error, where it starts to matter.
         few = 0.2 * (16 * (weights**2).sum(-1)) ** 4
         outermost = 0.2 * ((weights * cloud.is_outermost).sum(-1) / 0.3) ** 4
         errors = jnp.maximum(jnp.abs(differences), jnp.maximum(few, outermost))
@@ -283,9 +283,8 @@ class ParticleFilter:
         """The cloud after resampling, and each new particle's parent."""
         shape, halves = cloud.log_weights.shape, (self._layout.members, 2, self._half)
         if not tables.features.shape[0]:  # nothing is carried, so every particle is as good
-            return cloud._replace(log_weights=jnp.zeros(shape)), jnp.broadcast_to(
-                _pick(jax.nn.softmax(cloud.log_weights), chance.levels[-1])[:, None], shape
-            )
+            parent = _pick(jax.nn.softmax(cloud.log_weights), chance.levels[-1])[:, None]
+            return cloud._replace(log_weights=jnp.zeros(shape)), jnp.broadcast_to(parent, shape)
         arrays = [*outcome.state, *outcome.values]
         features = _rows(jnp.concatenate(list(map(_as_feature, arrays))), tables.features)
         features = _standardised(features)
@@ -321,9 +320,8 @@ class ParticleFilter:
 
         def back(chosen: Array, xs: tuple) -> tuple[Array, list[Array]]:
             number, values, parents, last = xs
-            chosen = jnp.where(
-                jnp.minimum(origins, len(records.last)) == number + 1, last[:, None], chosen
-            )
+            ends_here = jnp.minimum(origins, len(records.last)) == number + 1
+            chosen = jnp.where(ends_here, last[:, None], chosen)
             pairs = zip(values, self._owners.values, strict=True)
             path = [jnp.take_along_axis(x, chosen[owners], -1) for x, owners in pairs]
             return jnp.take_along_axis(parents, chosen, -1), path
@@ -351,7 +349,7 @@ def _with_rows(array: Array, table: Tensor, rows: Array) -> Array:
 
 
 def _impossible_if_nan(log_density: Array) -> Array:
-    """As for NUTS, a point at which a distribution is invalid has no density."""
+    """Give an invalid point a log density of -inf, which rejects it as NUTS would."""
     return jnp.where(log_density < jnp.inf, log_density, -jnp.inf)
 
 
@@ -367,8 +365,7 @@ def _pick(weights: Array, levels: Array) -> Array:
 
 
 def _as_feature(array: Array) -> Array:
-    is_real = not jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return jnp.real(array).astype(float) if is_real else jnp.zeros(array.shape)
+    return jnp.zeros(array.shape) if is_key(array) else jnp.real(array).astype(float)
 
 
 def _standardised(features: Array) -> Array:

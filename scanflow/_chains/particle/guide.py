@@ -32,14 +32,15 @@ from scanflow._types import Array, Key
 T = TypeVar("T")
 
 MOST_ROUNDS = 16
-# Shares of the particles: the effective size that needs no guide, and that after tempering.
+# Effective sample sizes, as shares of the particles: that at which the guide stops adapting, and
+# that which tempering must leave.
 _ENOUGH, _TEMPERED = 0.1, 0.3
-_FROM_PRIOR = 4  # one particle in so many
+_FROM_PRIOR = 4  # one in this many particles is drawn from the prior
 _product = partial(jnp.einsum, precision="highest")
 
 
 class _Guide(NamedTuple):
-    """The arrays have the members first. `inverse` is that of `root`, and both are triangular."""
+    """A guide for each member, along the first axis. `root` and its `inverse` are triangular."""
 
     coefficients: Array  # of 1 and of the features
     root: Array
@@ -148,10 +149,8 @@ def _fitted(
     moments = _product("imn,jmn,mn->mij", both, both, weights)
     # A few particles' worth of the old guide keeps the fit from following its own noise.
     moments += jnp.diag(np.r_[0.0, np.ones(len(both) - 1)]) * (weights**2).sum(-1)[:, None, None]
-    moments += (
-        jnp.eye(len(both))
-        * jnp.concatenate([np.zeros((known, len(weights))), ~is_used]).T[..., None]
-    )
+    is_padding = jnp.concatenate([np.zeros((known, len(weights))), ~is_used])
+    moments += jnp.eye(len(both)) * is_padding.T[..., None]
     root, inverse = _cholesky(moments)
     slopes = _product("mij,mjk->mik", root[:, known:, :known], inverse[:, :known, :known])
     widths = jnp.where(is_used.T, 1 + 0.4 / math.sqrt(size), 1)[..., None]
@@ -163,7 +162,10 @@ def _fitted(
 
 
 def _cholesky(matrices: Array) -> tuple[Array, Array]:
-    """The lower factors and their inverses. LAPACK's threads would fight those of the draws."""
+    """Lower Cholesky factors and their inverses.
+
+    LAPACK is avoided because its threads would compete with those that run the posterior draws.
+    """
     size = matrices.shape[-1]
 
     def eliminate(k: Array, rows: Array) -> Array:

@@ -17,10 +17,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanflow._chains.chain import Row
+from scanflow._chains.members import divisions
 from scanflow._chains.order import keys_of_calls, ranks
-from scanflow._chains.particle.step import Row, Step, parted
+from scanflow._chains.particle.step import Step, parted
 from scanflow._ir.graph import Var, new_input, stage
-from scanflow._ir.independence import MIXED, NOBODY, Independence, agrees, members
+from scanflow._ir.independence import MIXED, NOBODY, Independence, agrees
 from scanflow._ir.trees import is_key
 from scanflow._sites.record import Site
 from scanflow._types import Shape
@@ -65,7 +67,7 @@ class Layout:
     """
 
     def __init__(self, step: Step, owners: Owners, by_entry: Sequence[bool]) -> None:
-        """`by_entry` marks the sites of the evidence whose entries each count as a call."""
+        """`by_entry` marks the evidence sites in which each entry counts as a separate call."""
         self.owners, self.members = owners, int(owners.latents.max(initial=0)) + 1
         self.drawn_in, self.known_in, self.scored_in, self.is_assumed = _stages(step)
         self.stages = int(max(self.drawn_in.max(initial=0), self.scored_in.max(initial=0))) + 1
@@ -136,9 +138,8 @@ def find_owners(step: Step, row: Row) -> Owners:
         *values, terms, is_scored = proof.run(graph, facts, [*new.values, new.terms, new.is_scored])
         state = [filled(facts[var], var) for var in old.state]
         evidence = filled(proof.either(terms, is_scored), new.terms)
-        if all(map(agrees, values, own)) and not any(
-            (x == MIXED).any() for x in [*state, evidence]
-        ):
+        is_mixed = any((x == MIXED).any() for x in [*state, evidence])
+        if all(map(agrees, values, own)) and not is_mixed:
             return Owners(state, latents, np.maximum(evidence, 0))
     sizes = len(first.noise), sum(map(math.prod, step.evidence_shapes))
     return Owners([np.zeros(len(x), int) for x in first.state], *(np.zeros(n, int) for n in sizes))
@@ -157,16 +158,7 @@ def _divisions(step: Step) -> Iterator[np.ndarray]:
     for size in (shapes[0][i] for i in free[0]):
         fitting = [[i for i in x if s[i] == size] for x, s in zip(free, shapes, strict=True)]
         choices += [[x[:1] for x in fitting], [x[-1:] for x in fitting]]
-    tried = []
-    for axes in choices:
-        kept = [
-            tuple(size if i in own else 1 for i, size in enumerate(shape))
-            for shape, own in zip(shapes, axes, strict=True)
-        ]
-        counts = set(map(math.prod, kept))
-        if len(counts) == 1 and max(counts) > 1 and kept not in tried:
-            tried.append(kept)
-            yield _flat([np.broadcast_to(members(x), y) for x, y in zip(kept, shapes, strict=True)])
+    yield from (owners for owners in map(_flat, divisions(shapes, choices)) if owners.size)
 
 
 def _flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -196,10 +188,8 @@ def _stages(step: Step) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
     is_latent = np.zeros(order.max(initial=-1) + 1, bool)
     is_latent[order[:count]] = True
     stages = np.cumsum(is_latent & ~np.r_[True, is_latent[:-1]])[order]
-    known_in = []
-    for own, site in zip(
-        parted(np.arange(count), step.latent_shapes), sites.values(), strict=False
-    ):
+    known_in, coordinates = [], parted(np.arange(count), step.latent_shapes)
+    for own, site in zip(coordinates, step.latents.values(), strict=True):
         steps = ranks(every[:, : 2 * len(site.spec.times)])
         ends = np.zeros(len(steps), int)
         np.maximum.at(ends, steps, stages)
@@ -210,7 +200,7 @@ def _stages(step: Step) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
 def _moved_into_loop(
     step: Step, position: int, shape: Shape, keys: Mapping[int, np.ndarray]
 ) -> np.ndarray | None:
-    """Keys that put a site's rows at the steps of an earlier loop of latents, if it has as many.
+    """Sort keys that match a site's rows with the steps of an earlier loop of the same length.
 
     A series that is observed after its loop then has the same past as one observed inside it. The
     filter checks that no row reads a later step.

@@ -5,14 +5,16 @@ the other sample sites that depend on them. Every array here is flat, in one of 
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanflow._chains.chain import Row
 from scanflow._chains.particle.noise import CORRECTION, HELD, IS_HELD, KEY, NOISE, input_name
 from scanflow._chains.terms import LOG_DENSITY, PROBABILITY
 from scanflow._ir.graph import Var
@@ -25,7 +27,6 @@ from scanflow._sites.record import Site
 from scanflow._types import Array, Key, Shape, Tensor
 
 T = TypeVar("T")
-Row = Mapping[Var, Tensor]  # the inputs of one step that all particles share
 
 
 class Particle(NamedTuple):
@@ -37,7 +38,7 @@ class Particle(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What one step makes of a particle."""
+    """The results of running one step on one particle."""
 
     state: list[Array]
     values: list[Array]
@@ -48,7 +49,7 @@ class Outcome(NamedTuple):
 
 
 def shape_of_terms(site: Site) -> Shape:
-    """There is a term for each coordinate. A factor, whose value is empty, has one per entry."""
+    """The shape of a site's log terms: one for each coordinate, or for each entry of a factor."""
     return site.value.shape if math.prod(site.fn.event_shape) else site.log_prob.shape
 
 
@@ -78,7 +79,6 @@ class Step:
         self.leaves = [x for x in loop.leaves if x.new in dependent and x.old in read]
         self.latent_shapes = [site.value.shape for site in self.latents.values()]
         self.evidence_shapes = list(map(shape_of_terms, self.evidence.values()))
-        self.has_sampler = input_name(KEY) in loop.latent_inputs
 
     def has_noise(self, site: Site) -> bool:
         return input_name(NOISE, site.spec.name) in self._loop.latent_inputs
@@ -90,7 +90,7 @@ class Step:
         return Particle(state, jnp.zeros(sum(map(len, values))), values)
 
     def __call__(self, row: Row, particle: Particle, is_held: Tensor, bits: Array) -> Outcome:
-        """`is_held` marks the latents that keep their values. `bits` are the key of the others."""
+        """Run one step. Latents in `is_held` keep their values; the others use the key `bits`."""
         wanted = self._wanted, [leaf.new for leaf in self.leaves]
         (latents, evidence), state = self._evaluate(row, particle, is_held, bits, wanted)
         live = [_by_coordinate(x.live, x.value.shape) for x in latents]
@@ -136,9 +136,8 @@ def _parts(site: Site) -> Site:
 
 
 def _by_coordinate(entries: Array | None, shape: Shape) -> Array:
-    return jnp.broadcast_to(
-        extend_to(jnp.asarray(True if entries is None else entries), len(shape)), shape
-    )
+    entries = jnp.asarray(True if entries is None else entries)
+    return jnp.broadcast_to(extend_to(entries, len(shape)), shape)
 
 
 def _score(site: Site) -> tuple[Array, Array]:
@@ -158,9 +157,8 @@ def _score(site: Site) -> tuple[Array, Array]:
         terms = site.log_prob.reshape(shape)
     is_scored = _by_coordinate(scored_entries(site.fn, site.live), shape)
     if site.scale is not None:
-        terms = jnp.where(
-            is_scored, terms * _by_coordinate(jnp.broadcast_to(site.scale, batch_shape), shape), 0
-        )
+        scale = _by_coordinate(jnp.broadcast_to(site.scale, batch_shape), shape)
+        terms = jnp.where(is_scored, terms * scale, 0)
     return terms, is_scored
 
 
@@ -172,4 +170,4 @@ def joined(arrays: Sequence[Tensor]) -> Array:
 def parted(flat: T, shapes: Sequence[Shape]) -> list[T]:
     """Divide the first axis of an array among arrays of these shapes, each still flat."""
     ends = np.cumsum([0, *map(math.prod, shapes)])
-    return [flat[start:end] for start, end in zip(ends, ends[1:], strict=False)]  # type: ignore[index]
+    return [flat[start:end] for start, end in pairwise(ends)]  # type: ignore[index]
