@@ -20,9 +20,9 @@ class Progress:
         self._bar = self._new_bar() if is_shown else None
 
     @classmethod
-    def if_slow(cls, stage: str, expected: int, noun: str = "draw") -> Self:
+    def if_slow(cls, stage: str, expected: int) -> Self:
         """A bar that appears only if work is still left after a few seconds."""
-        progress = cls(expected, False, noun)
+        progress = cls(expected, False, "draw")
         progress._stage, progress._delay = stage, PATIENCE
         return progress
 

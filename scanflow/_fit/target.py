@@ -33,7 +33,7 @@ class Target:
 
     def __init__(self, model: Model, info: ModelInfo, plan: Acceleration | None) -> None:
         """`plan` is given if the model is accelerated, and saves a trace to find the shapes."""
-        self.model, self.seeded, self.info = model, partial(seeded_if_needed, model, 0), info
+        self.seeded, self.info = partial(seeded_if_needed, model, 0), info
         if plan is None or info.accelerated_models > 1:  # a wrapper may rename the sites
             plan = Acceleration()
             info = ModelInfo(model) if info.accelerated_models else info

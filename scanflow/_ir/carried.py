@@ -3,24 +3,19 @@
 `Updates` pairs the value of each leaf of the carry before a step with its value after the step.
 """
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
-from scanflow._ir.graph import Graph, Node, Var, ancestry
+from scanflow._ir.graph import Graph, Var, ancestry
 
 Updates = Sequence[tuple[Var, Var]]
 
 
-def upstream(
-    updates: Updates,
-    targets: Iterable[Var],
-    known: Container[Var] = (),
-    inputs_of: Callable[[Node], Sequence[Var]] = lambda node: node.inputs,
-) -> set[Var]:
+def upstream(updates: Updates, targets: Iterable[Var], known: Container[Var] = ()) -> set[Var]:
     """The inputs, at this step or any earlier one, from which `targets` are computed."""
-    sources = set(ancestry(targets, known, inputs_of)[1])
+    sources = set(ancestry(targets, known)[1])
     while True:
         news = [new for old, new in updates if old in sources]
-        earlier = ancestry(news, known, inputs_of)[1]
+        earlier = ancestry(news, known)[1]
         if sources.issuperset(earlier):
             return sources
         sources.update(earlier)

@@ -268,7 +268,7 @@ class Evaluation:
         lookups = {node for node in nodes if is_lookup(node)}
         read = {v for n in nodes for v in n.inputs[n in lookups :]}.union(targets)
         env = {var: enter(var, value) for var, value in given.items() if var in read}
-        shared = self._worth_sharing(nodes, targets)
+        shared = self._worth_sharing(nodes)
         reusable = {
             var: enter(var, self._saved[var].value)
             for var in shared
@@ -332,7 +332,7 @@ class Evaluation:
         together = {var for node in nodes if apart.isdisjoint(node.inputs) for var in node.inputs}
         return apart | (copied.intersection(sources) - together)
 
-    def _worth_sharing(self, nodes: Sequence[Node], targets: Sequence[Var]) -> list[Var]:
+    def _worth_sharing(self, nodes: Sequence[Node]) -> list[Var]:
         """Choose the results of `nodes` that groups should share rather than recompute.
 
         These are the results of costly nodes. Unless the nodes are cheap as a whole, they also

@@ -47,10 +47,10 @@ def check_structures(values: dict[str, Flat], primitive: str) -> None:
 def merge_outputs(options: list[Option], primitive: str) -> Any:
     """Select the value of the option that is taken, or of the first option where none is.
 
-    The values are first broadcast and cast to a common type, as a carry is.
+    The values must have passed `check_structures`. They are first broadcast and cast to a common
+    type, as a carry is.
     """
     values = {option.label: option.value for option in options if option.value is not None}
-    check_structures(values, primitive)
     trees = with_common_capacity([value.tree() for value in values.values()])
     columns = list(zip(*map(jax.tree.leaves, trees), strict=True))
     if any(option.taken.size > 1 for option in options):

@@ -43,7 +43,7 @@ class Placeholder:
     note_placeholder_use: Callable[["Placeholder"], None]
     __array_priority__ = 1000
 
-    def refuse(self, user: str = "a later site") -> NoReturn:
+    def refuse(self, user: str) -> NoReturn:
         raise ValueError(
             f"{self.what} depends on {self.sites}, which is being summed out or integrated out, "
             f"so it has no value that {user} could use. {REMEDY}"
