@@ -177,7 +177,9 @@ class PlatesAndLoops(list):
     plates: time is not independent, and autoguides and ArviZ look each plate up by name.
     """
 
-    loop_dims: range
+    def __init__(self, plates: Sequence[object], loop_dims: range) -> None:
+        super().__init__(plates)
+        self.loop_dims = loop_dims
 
     def __iter__(self) -> Iterator[primitives.CondIndepStackFrame]:
         is_check = sys._getframe(1).f_code is numpyro.util._validate_model.__code__
@@ -186,10 +188,3 @@ class PlatesAndLoops(list):
 
     def __reduce__(self) -> tuple:
         return list, (list(self),)
-
-
-def with_loop_axes(plates: Sequence[object], dims: range) -> list:
-    """Return `plates` as a `PlatesAndLoops` whose loops have the batch axes `dims`."""
-    stack = PlatesAndLoops(plates)
-    stack.loop_dims = dims
-    return stack

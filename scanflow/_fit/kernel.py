@@ -57,17 +57,14 @@ class Transitions(NamedTuple):
     diverging: Any
 
 
-def advance(
-    energy_and_gradient: Callable[[Array], tuple[Array, Array]],
-    state: State,
-    metric: Metric,
-    block: Block,
-) -> Transitions:
+def advance(target: Callable, state: State, metric: Metric, block: Block) -> Transitions:
+    """Make a block of transitions from `state`. `target` is the function of `Target.staged`."""
+
     def leapfrog(step: Array, start: tuple) -> tuple:
         position, momentum, _, gradient = start
         momentum -= step / 2 * metric.times(gradient, transposed=True)
         position += step * metric.times(momentum)
-        energy, gradient = energy_and_gradient(position)
+        (energy, _), gradient = target(position)
         momentum -= step / 2 * metric.times(gradient, transposed=True)
         return position, momentum, energy, gradient
 

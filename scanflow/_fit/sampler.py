@@ -53,7 +53,7 @@ class Sampler:
         self.state = self._unvisited(np.zeros((chains, size)))
         self.metrics = [Metric.diagonal(np.ones(size), target.layout.dense)] * chains
         examples: tuple = self._arguments(self.state, self._block(np.zeros(0), 0))
-        self._advance = placement.compile("advance", _advance, examples, QUICK_EMITTER)
+        self._advance = placement.compile("advance", kernel.advance, examples, QUICK_EMITTER)
         examples = np.zeros(chains, "int32"), np.zeros((chains, self._rows, size), target.dtype)
         self._like: Any = target.staged.result[0][1]
         self._constrain = placement.compile(
@@ -121,11 +121,3 @@ class Sampler:
         rows = Transitions(*(x[:, : len(rates)] for x in rows))
         self.gradients += int(rows.leapfrogs.sum())
         return rows
-
-
-def _advance(target: Callable, state: State, metric: Metric, block: Block) -> Transitions:
-    def energy_and_gradient(position: Array) -> tuple[Array, Array]:
-        (energy, _), gradient = target(position)
-        return energy, gradient
-
-    return kernel.advance(energy_and_gradient, state, metric, block)

@@ -97,13 +97,6 @@ class Tracking:
         return [*last, *stacked]
 
 
-class NaNTracking(Tracking):
-    """Follows tainted NaNs for as long as they stay NaN."""
-
-    def kept(self, node: Node, result: Tainted) -> Mask | None:
-        return still_nan(result)
-
-
 def still_nan(result: Tainted) -> Mask | None:
     """The elements that are both tainted and NaN, or None if the value is not a float."""
     return jnp.isnan(result.value) & result.filled().taint if is_float(result.value) else None

@@ -38,7 +38,7 @@ from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret, stage
 from scanflow._ir.trees import Template, is_float, where, zeros_of
 from scanflow._predication import guards
 from scanflow._predication.gates import any_lane, gate, gate_by_lane, reuse
-from scanflow._predication.guards import Group, PathCondition, group_of
+from scanflow._predication.guards import Group, PathCondition, group_of, inputs_unless_guard
 from scanflow._predication.nonfinite import bind_for_live_elements
 from scanflow._tuning import tuning
 from scanflow._types import Array, Mask
@@ -134,7 +134,7 @@ class Evaluation:
 
     def _compute(self, targets: Sequence[Var]) -> list[Array]:
         """Evaluate `targets` without gates, handing each guard on the way to `_run_group`."""
-        nodes, _ = ancestry(targets, self._env, lambda n: () if group_of(n) else n.inputs)
+        nodes, _ = ancestry(targets, self._env, inputs_unless_guard)
         for node in nodes:
             if all(var in self._env for var in node.outputs):
                 continue
@@ -206,7 +206,7 @@ class Evaluation:
             return []
 
         def differentiated(node: Node) -> list[Var]:
-            return [] if group_of(node) else list(filter(is_float, node.inputs))
+            return list(filter(is_float, inputs_unless_guard(node)))
 
         nodes, _ = ancestry(filter(is_float, values), known, differentiated)
         return [var for node in nodes for var in node.outputs if var in self._graph.custom_backward]

@@ -89,11 +89,9 @@ def is_kept(node: Node) -> bool:
     return node.eqn.params["keep"]
 
 
-class GuardOutputs:
-    """Contains every output of a guard. Passing it to `ancestry` stops the search at guards."""
-
-    def __contains__(self, var: Any) -> bool:
-        return group_of(var.node) is not None
+def inputs_unless_guard(node: Node) -> list[Var]:
+    """The `inputs_of` for an `ancestry` that finds guards, but does not search behind them."""
+    return [] if group_of(node) else node.inputs
 
 
 def drop_needless_guards(graph: Graph, result: Any) -> Any:
@@ -107,7 +105,7 @@ def drop_needless_guards(graph: Graph, result: Any) -> Any:
         node.inputs = [aliases.get(var, var) for var in node.inputs]
         if group_of(node) is not None:
             value = node.inputs[0]
-            upstream, _ = ancestry([value], GuardOutputs())
+            upstream = [x for x in ancestry([value], (), inputs_unless_guard)[0] if not group_of(x)]
             is_short = len(upstream) <= tuning().most_harmless_nodes
             if is_short and all(other.has(Trait.STEADY | Trait.FUSES) for other in upstream):
                 aliases[node.outputs[0]] = value

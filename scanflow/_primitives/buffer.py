@@ -74,7 +74,7 @@ class Buffer:
                 f"at once, but a `capacity` of {capacity} needs {size}. Give a tighter bound."
             )
         data = item._replace(leaves=[zeros_of(x, (operator.index(capacity),)) for x in item.leaves])
-        return cls.of(data.tree())._with(appended=jnp.int32(0))
+        return replace(cls.of(data.tree()), _appended=jnp.int32(0))
 
     @classmethod
     def of(cls, array: Array) -> "Buffer":
@@ -88,9 +88,6 @@ class Buffer:
                 f"{shapes}."
             )
         return cls(data.tree(), jnp.int32(len(data.leaves[0])), jnp.bool_(False))
-
-    def _with(self, appended: Array) -> "Buffer":
-        return replace(self, _appended=appended)
 
     @property
     def capacity(self) -> int:
@@ -134,8 +131,8 @@ class Buffer:
             )
             flag = Flag(message, is_heeded=_was_overflow_read().is_set)
             emit(flag, when & (self._appended >= self.capacity))
-        grown = replace(self, data=slots._replace(leaves=data).tree())
-        return grown._with(appended=self._appended + when.astype("int32"))
+        appended = self._appended + when.astype("int32")
+        return replace(self, data=slots._replace(leaves=data).tree(), _appended=appended)
 
     def clear(self, when: ArrayLike = True) -> "Buffer":
         """The buffer without its items, if `when` holds. `overflowed` is kept."""

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from scanflow._ir.compiled import are_alike
 from scanflow._ir.flat import as_array, flatten
-from scanflow._predication.evaluate import Program
+from scanflow._predication.evaluate import Evaluation
 from scanflow._primitives.errors import call_user, check_function, user_facing
 from scanflow._primitives.outputs import Option, check_structures, describe_branching, merge_outputs
 from scanflow._primitives.report import report
@@ -181,7 +181,7 @@ def _as_if_unbranched(site: Site, staged: dict[str, Staged[_Branch]], taken: lis
         graph = body.program.graph
         sure = {var: np.ones(mask.shape, bool) for var, x in graph.constants.items() if x is mask}
         reaches += [
-            partial(Program(graph, {}).run, sure, (own.live, own.gaps), in_loop=in_loop())
+            partial(Evaluation.of, graph, sure, (own.live, own.gaps), in_loop=in_loop())
             for own in body.result.sites
             if own.spec.identity == site.spec.identity
         ]

@@ -7,7 +7,7 @@ from numpyro import handlers
 
 from scanflow._compat import jax_internals
 from scanflow._compat.tracebacks import warn
-from scanflow._ir.carried import Updates, upstream
+from scanflow._ir.carried import upstream
 from scanflow._ir.graph import Var, ancestry
 from scanflow._ir.trees import is_float, leaves_of
 from scanflow._loop.loop import Loop, LoopArgs
@@ -58,8 +58,9 @@ def warn_of_dropped_states(
     latents |= set(leaves_of([draw.value for draw in draws], Var))
     carried, _ = ancestry([leaf.new for leaf in loop.carry])
     read = {var for node in carried for var in node.inputs} | {x.new for x in loop.carry}
+    updates = [(leaf.old, leaf.unfrozen or leaf.new) for leaf in loop.carry]
     for predicate, depth in skips:
-        if latents.isdisjoint(upstream(_updates(loop), [predicate], latents)):
+        if latents.isdisjoint(upstream(updates, [predicate], latents)):
             for draw in draws:
                 if draw.depth <= depth and not read.isdisjoint(leaves_of(draw.value, Var)):
                     warn(
@@ -67,7 +68,3 @@ def warn_of_dropped_states(
                         "decide, so a skipped step throws the new state away and time stands "
                         "still. For a missing observation, use sf.observe and do not skip."
                     )
-
-
-def _updates(loop: Loop) -> Updates:
-    return [(leaf.old, leaf.unfrozen or leaf.new) for leaf in loop.carry]

@@ -140,7 +140,7 @@ def publish(site: Site, traces: Sequence[Handler], mode: InferenceMode) -> None:
         message |= {"fn": site.fn, "scale": site.scale, "intermediates": []}
         if spec.time_rank > 1:
             loops = range(-site.batch_rank, spec.time_rank - site.batch_rank)
-            message["cond_indep_stack"] = callers.with_loop_axes(message["cond_indep_stack"], loops)
+            message["cond_indep_stack"] = callers.PlatesAndLoops(message["cond_indep_stack"], loops)
         if site.summed_over_time is not None and not mode.summing_trace:
             # Those ELBOs treat each batch axis as independent, which time is not.
             message[numpyro_internals.ELBO_TERM] = site.summed_over_time

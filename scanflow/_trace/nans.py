@@ -22,7 +22,7 @@ from scanflow._goal import InferenceMode
 from scanflow._ir.compiled import compiled
 from scanflow._ir.dependence import Dependence, Sources
 from scanflow._ir.graph import Graph, Node, Var, ancestry, stage
-from scanflow._ir.taint import NaNTracking, Tainted
+from scanflow._ir.taint import Tainted, Tracking, still_nan
 from scanflow._ir.traits import index_positions
 from scanflow._ir.trees import is_float, where, zero_unless, zeros_of
 from scanflow._sites.layers import nan_parameters
@@ -164,11 +164,18 @@ class _TracedChoices(Dependence):
         return super().transfer(graph, node, facts)
 
 
-class _CertainNaNs(NaNTracking):
-    """A stand-in may make the wrong choice, so a NaN passes one only if it is in every case."""
+class _CertainNaNs(Tracking):
+    """Follows tainted NaNs for as long as they stay NaN.
+
+    A stand-in for a traced predicate or index may choose wrongly. So at the nodes in `choices`, a
+    NaN stays tainted only if it is in every case that could be chosen.
+    """
 
     def __init__(self, choices: set[Hashable]) -> None:
         self._choices = choices
+
+    def kept(self, node: Node, result: Tainted) -> Mask | None:
+        return still_nan(result)
 
     def apply(self, node: Node, inputs: list[Tainted]) -> Sequence[Tainted]:
         if _identity(node) not in self._choices:

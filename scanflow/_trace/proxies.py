@@ -46,7 +46,7 @@ DECODED: WeakKeyDictionary[Handler, dict[str, Array]] = WeakKeyDictionary()
 SITE_REMEDY = "Remove that transformation, or use sf.scan, sf.map or sf.cond in its place."
 
 
-def _proxy_for(handler: Handler, frame: Frame) -> HandlerProxy:
+def proxy_for(handler: Handler, frame: Frame) -> HandlerProxy:
     real = real_handler(handler)
     if isinstance(real, handlers.trace) and not isinstance(real, handlers.collapse):
         return Collector(handler, frame)
@@ -389,7 +389,3 @@ def _settle(msg: Message) -> None:
     notes.prefixes, msg["intermediates"] = [], []
     if notes.is_scored is not None:
         msg["fn"] = msg["fn"].mask(notes.is_scored)
-
-
-def proxies_for(outer: Sequence[Handler], frame: Frame) -> list[Handler]:
-    return [_proxy_for(handler, frame) for handler in outer]

@@ -76,7 +76,7 @@ from scanflow._trace.frame import (
     real_handler,
 )
 from scanflow._trace.guides import check_guide
-from scanflow._trace.proxies import SITE_REMEDY, Collector, proxies_for
+from scanflow._trace.proxies import SITE_REMEDY, Collector, proxy_for
 from scanflow._types import Array, Mask, Tensor
 
 T = TypeVar("T")
@@ -164,7 +164,7 @@ def _run_in(frame: Frame, body: Callable[[Frame], Any]) -> Any:
     """
     outer = [h for h in frame.context.handlers if not isinstance(h, (Backstop, Boundary))]
     # NumPyro's primitives behave differently when the stack is empty, so it must stay so.
-    stack = [Backstop(), *proxies_for(outer, frame), Boundary(frame)] if outer else []
+    stack = [Backstop(), *(proxy_for(h, frame) for h in outer), Boundary(frame)] if outer else []
     FRAMES.append(frame)
     try:
         with numpyro_internals.using_stack(stack):
