@@ -69,16 +69,14 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult
 
     def new_run(arguments: Arguments) -> TracedRun[tuple[DrawResult, Flags]]:
         keep = Keep({name: x.kept for name, x in past.items()}, is_forecast=True)
-        trace, flags = per_draw.rerun(
-            partial(fit.model, *arguments[0], **arguments[1]), keep, key, draw
-        )
+        trace, flags = per_draw.rerun(fit, arguments, keep, key, draw)
         return _outcome(trace, flags, keep, past)
 
     def old_run() -> object:
         return per_draw.densities(fit.as_written(fit_key, per_draw.values_of(fitted) | draw)[0])
 
     ((sites, causes, _), effects), reading_padding = padding.run(
-        new_run, arguments, old_run, (fit.args, fit.kwargs)
+        new_run, arguments, old_run, fit.arguments
     )
     flags.update(causes)
     for name, entries in reading_padding.items():

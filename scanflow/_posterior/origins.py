@@ -147,7 +147,7 @@ class Ahead:
         own, errors = self._paths(self._each, draw, path_key, setting)
         past = past_of(fit.as_written(key, draw | paths | own)[0])
         keep = _KeepBefore(past, self._times, Window(origin, self._horizon))
-        trace, flags = per_draw.rerun(partial(fit.model, *fit.args, **fit.kwargs), keep, key, draw)
+        trace, flags = per_draw.rerun(fit, fit.arguments, keep, key, draw)
         sites = {}
         for name in (name for name in self._times if name in past):
             (value, is_live), gaps = per_draw.entries(trace[name]), past[name].kept.gaps

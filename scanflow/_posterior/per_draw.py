@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from numpyro import handlers
 
+from scanflow._accelerate.arguments import Arguments
 from scanflow._chains.particle.effort import Accuracy
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import Goal
@@ -52,14 +53,13 @@ class Fit(NamedTuple):
     """A model, the arguments that it was fitted to, and the latents that its draws leave out."""
 
     model: Callable
-    args: tuple
-    kwargs: dict
+    arguments: Arguments
     hidden: Hidden
 
     def given(self, draw: Draw, key: Key) -> Model:
         """The model, bound to its arguments and to one draw."""
         seeded = partial(seeded_if_needed, self.model, key)
-        return given_one_draw(seeded, draw, self.args, self.kwargs)
+        return given_one_draw(seeded, draw, *self.arguments)
 
     def as_written(self, key: Key, draw: Draw) -> tuple[Trace, Flags]:
         """Trace the model without acceleration. `draw` must hold every latent."""
@@ -174,8 +174,12 @@ def observed(fit: Fit, whole: Container[str], key: Key, draw: Draw) -> DrawResul
     return DrawResult(data, flags)
 
 
-def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]:
-    """Trace the model as written under `keep`, taking only its params from `draw`."""
+def kept_latents(trace: Trace) -> dict[str, Kept]:
+    return {name: as_kept(trace[name]) for name in values_of(trace)}
+
+
+def rerun(fit: Fit, arguments: Arguments, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]:
+    """Trace the model as written on `arguments` under `keep`, taking only params from `draw`."""
 
     def param(site: Message) -> Array | None:
         return draw.get(site["name"]) if site["type"] == "param" else None
@@ -187,7 +191,7 @@ def rerun(model: Model, keep: Keep, key: Key, draw: Draw) -> tuple[Trace, Flags]
         keep,
         handlers.trace() as trace,
     ):
-        model()
+        fit.model(*arguments[0], **arguments[1])
     return _sites_of(trace), Flags.of(run)
 
 
@@ -208,9 +212,8 @@ def replicate(fit: Fit, key: Key, draw: Draw) -> DrawResult:
 def replicated(fit: Fit, key: Key, draw: Draw) -> Replicate:
     fit_key, key = jax.random.split(key)
     fitted, flags = fit.trace(fit_key, draw)
-    kept = {name: as_kept(fitted[name]) for name in values_of(fitted)}
-    model = partial(fit.model, *fit.args, **fit.kwargs)
-    trace, later = rerun(model, Keep(kept, is_forecast=False), key, draw)
+    keep = Keep(kept_latents(fitted), is_forecast=False)
+    trace, later = rerun(fit, fit.arguments, keep, key, draw)
     sites = new_entries(fitted, trace, flags)
     flags.update(later)
     return Replicate(fitted, trace, DrawResult(sites, flags))

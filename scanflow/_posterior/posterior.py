@@ -125,9 +125,8 @@ class Posterior:
     @property
     def _fit(self) -> per_draw.Fit:
         model, args, kwargs, draws, *_ = self._contents
-        return per_draw.Fit(
-            partial(on_whole_data, model), args, kwargs, Hidden.of(self._info, draws)
-        )
+        hidden = Hidden.of(self._info, draws)
+        return per_draw.Fit(partial(on_whole_data, model), (args, kwargs), hidden)
 
     def _plan_filtering(self, people: Mapping[str, np.ndarray] | None = None) -> Filtering:
         model, args, kwargs, draws, *_ = self._contents

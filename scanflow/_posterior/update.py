@@ -144,9 +144,8 @@ def _extended(fit: Fit, arguments: Arguments, grown: list[str], key: Key, draw: 
     """Draw the new entries of the latents `grown`, and compare the old entries of every site."""
     fit_key, key = jax.random.split(key)
     fitted, flags = fit.trace(fit_key, draw)
-    kept = {name: per_draw.as_kept(fitted[name]) for name in per_draw.values_of(fitted)}
-    model = partial(fit.model, *arguments[0], **arguments[1])
-    trace, _ = per_draw.rerun(model, _KeepLatents(kept, is_forecast=False), key, draw)
+    keep = _KeepLatents(per_draw.kept_latents(fitted), is_forecast=False)
+    trace, _ = per_draw.rerun(fit, arguments, keep, key, draw)
     is_same, fills_gaps, change = jnp.array(True), jnp.array(False), jnp.zeros(())
     for name in (name for name, site in fitted.items() if site["type"] == "sample"):
         site, past = trace[name], Past.of(fitted[name])

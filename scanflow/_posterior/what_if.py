@@ -5,8 +5,6 @@ shocks there, and the model is run on the new arguments with those shocks and wi
 the fit's own arguments the two runs are the same. Source: Pearl, Causality (2009), section 7.1.
 """
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from numpyro.distributions import Distribution
@@ -25,15 +23,14 @@ from scanflow._types import Array, Key
 
 def what_if(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult:
     fitted, baseline, (_, flags, _) = per_draw.replicated(fit, key, draw)
-    kept = {name: per_draw.as_kept(baseline[name]) for name in per_draw.values_of(baseline)}
+    kept = per_draw.kept_latents(baseline)
     series = [name for name in kept if record_of(baseline[name]).spec.times]
     for name in series:
         shocks = each_entry(entries_of(baseline[name]["fn"]), _shocks, kept[name].value)
         kept[name] = kept[name]._replace(shocks=shocks)
 
-    model = partial(fit.model, *arguments[0], **arguments[1])
     keep = Keep(kept, is_forecast=False)
-    trace, later = per_draw.rerun(model, keep, jax.random.split(key)[1], draw)
+    trace, later = per_draw.rerun(fit, arguments, keep, jax.random.split(key)[1], draw)
     for name in (name for name in series if name in trace):
         site, past = trace[name], Past.of(baseline[name])
         old = tuple(map(slice, past.is_scored.shape))
