@@ -17,6 +17,7 @@ from scanflow._ir.traits import Trait, index_positions
 from scanflow._ir.trees import is_float
 
 Sources = frozenset[str]
+Facts = list[Sources | None]  # one for each input, or each output, of a node
 
 
 def keeps_precision(node: Node) -> bool:
@@ -32,9 +33,7 @@ class Dependence(Analysis[Sources]):
     def steered(self, node: Node, predicate: Sources, output: Var) -> Sources:
         return predicate
 
-    def transfer(
-        self, graph: Graph, node: Node, facts: list[Sources | None]
-    ) -> list[Sources | None]:
+    def transfer(self, graph: Graph, node: Node, facts: Facts) -> Facts:
         return [frozenset().union(*filter(None, facts))] * len(node.outputs)
 
 
@@ -61,9 +60,7 @@ class Affinity(Dependence):
         self._blame(predicate, node)
         return predicate
 
-    def transfer(
-        self, graph: Graph, node: Node, facts: list[Sources | None]
-    ) -> list[Sources | None]:
+    def transfer(self, graph: Graph, node: Node, facts: Facts) -> Facts:
         if not keeps_precision(node):
             nonlinear = facts
         elif node.has(Trait.LINEAR):

@@ -156,9 +156,14 @@ def nested_equations(eqn: jax_internals.Equation) -> Iterator[jax_internals.Equa
         yield from nested_equations(inner)
 
 
+def largest_size(atoms: Iterable[Any]) -> int:
+    """The most elements that any of these variables or literals of a jaxpr has."""
+    return max((math.prod(getattr(x.aval, "shape", ())) for x in atoms), default=0)
+
+
 def cost_of(eqn: jax_internals.Equation) -> int:
     """A rough count of an equation's arithmetic operations, including those of its bodies."""
-    size = max((math.prod(getattr(v.aval, "shape", ())) for v in eqn.outvars), default=0)
+    size = largest_size(eqn.outvars)
     if eqn.primitive.name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
         return size * math.prod(Var(eqn.invars[0].aval).shape[axis] for axis in contracted)

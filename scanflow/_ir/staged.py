@@ -17,7 +17,7 @@ from jax import lax
 from scanflow._compat import jax_internals
 from scanflow._compat.jax_internals import Atom, Equation, Jaxpr, Literal
 from scanflow._ir.compiled import kept, may_reject
-from scanflow._ir.graph import Var
+from scanflow._ir.graph import Var, largest_size
 from scanflow._ir.lapack import batch_limit, in_batches
 from scanflow._ir.trees import is_key, zeros_of
 from scanflow._types import Array, PyTree, Tensor
@@ -109,7 +109,11 @@ class Staged:
         for eqn in jaxpr.eqns:
             is_fixed = all(isinstance(x, Literal) or x in known for x in eqn.invars)
             # A broadcast costs nothing where it is fused with its use.
-            if is_fixed and not eqn.effects and _size(eqn.outvars) <= _size(eqn.invars):
+            if (
+                is_fixed
+                and not eqn.effects
+                and largest_size(eqn.outvars) <= largest_size(eqn.invars)
+            ):
                 self._run(arguments, [eqn], known)
             else:
                 rest.append(eqn)
@@ -200,10 +204,6 @@ def padded(array: np.ndarray, length: int, axis: int = 0) -> np.ndarray:
     result = np.zeros((*array.shape[:axis], length, *array.shape[axis + 1 :]), array.dtype)
     result[tuple(map(slice, array.shape))] = array
     return result
-
-
-def _size(atoms: Sequence[Any]) -> int:
-    return max((math.prod(getattr(x.aval, "shape", ())) for x in atoms), default=0)
 
 
 def _identity(value: Any) -> Hashable:

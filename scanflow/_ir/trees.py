@@ -182,6 +182,17 @@ def fits(shape: Sequence[int], target: Sequence[int]) -> bool:
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
+def can_broadcast(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two shapes broadcast against each other."""
+    return all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))
+
+
+def padded(array: Tensor, shape: Shape) -> Array:
+    """Pad `array` with zeros at the end of each axis, up to `shape`."""
+    widths = [(0, new - old) for old, new in zip(array.shape, shape, strict=True)]
+    return jnp.asarray(array) if array.shape == shape else jnp.pad(array, widths)
+
+
 def type_name(value: Shaped) -> str:
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
 

@@ -27,9 +27,9 @@ from numpyro.distributions import Distribution, constraints
 
 from scanflow._accelerate.arguments import Arguments
 from scanflow._compat.numpyro_internals import Message
-from scanflow._ir.trees import extend_to
+from scanflow._ir.trees import extend_to, padded
 from scanflow._posterior import padding, per_draw
-from scanflow._posterior.keeping import GIVEN, IS_GIVEN, Keep, Kept, padded
+from scanflow._posterior.keeping import GIVEN, IS_GIVEN, Keep, Kept
 from scanflow._posterior.padding import TracedRun
 from scanflow._posterior.per_draw import Draw, DrawResult, Entries, Fit, Trace
 from scanflow._primitives.observe import IMPUTED
@@ -37,6 +37,7 @@ from scanflow._sites.distribution import entries_of
 from scanflow._sites.layers import each_entry, unwrapped
 from scanflow._sites.publish import live, record_of
 from scanflow._sites.record import full_shape, is_factor, notes_of
+from scanflow._sites.supports import base_support
 from scanflow._trace.flags import Flags
 from scanflow._types import Array, Key, Mask, Tensor
 
@@ -239,15 +240,8 @@ def _rounding(past: Past, mean: Array) -> Array:
     times = record_of(past.site).spec.times
     size = jnp.where(extend_to(past.is_scored, mean.ndim), jnp.abs(mean), 0)
     size = size.max(times, keepdims=True, initial=0)
-    if _support_of_one(past.site) is not constraints.real:  # the state is most likely its log
+    # With a bounded support, the model most likely carries the log of the mean.
+    if base_support(past.site["fn"].support) is not constraints.real:
         size *= 1 + jnp.log1p(size)
     steps = math.prod(mean.shape[axis] for axis in times)
     return size * jnp.finfo(mean.dtype).eps * (2 + math.sqrt(steps))
-
-
-def _support_of_one(site: Message) -> constraints.Constraint:
-    """The support of a single coordinate of the site."""
-    support = site["fn"].support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return support

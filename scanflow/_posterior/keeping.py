@@ -11,6 +11,7 @@ from numpyro.distributions import Distribution
 
 from scanflow._compat.numpyro_internals import Message
 from scanflow._ir.marks import mark
+from scanflow._ir.trees import padded
 from scanflow._sites.gaps import Marginal, as_support_type, complete, has_marginals
 from scanflow._sites.layers import reads_nan, require_sampler, unwrapped, with_event_axes
 from scanflow._sites.location_scale import location_scale
@@ -34,12 +35,6 @@ class Kept(NamedTuple):
     gaps: Mask | None = None  # those that were reached and had no data
     masked: Mask | None = None  # those that were reached under `handlers.mask`
     shocks: Array | None = None  # to keep in place of the values, wherever they are not NaN
-
-
-def padded(array: Tensor, shape: Shape) -> Array:
-    """Pad `array` with zeros at the end of each axis, up to `shape`."""
-    widths = [(0, new - old) for old, new in zip(array.shape, shape, strict=True)]
-    return jnp.asarray(array) if array.shape == shape else jnp.pad(array, widths)
 
 
 class _Pending(NamedTuple):

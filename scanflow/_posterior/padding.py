@@ -27,7 +27,7 @@ import numpy as np
 from scanflow._accelerate.arguments import Arguments
 from scanflow._compat import jax_internals
 from scanflow._data import as_numpy
-from scanflow._ir.dependence import Dependence, Sources
+from scanflow._ir.dependence import Dependence, Facts
 from scanflow._ir.graph import Graph, Node, Var, stage, trace_arrays
 from scanflow._ir.marks import role_of, summaries
 from scanflow._ir.taint import Tainted, Tracking, still_nan
@@ -101,9 +101,7 @@ def _concrete_arrays(graph: Graph) -> dict[Var, np.ndarray]:
 class _Paths(Dependence):
     """A dependence analysis that does not follow paths through exits or sites' own values."""
 
-    def transfer(
-        self, graph: Graph, node: Node, facts: list[Sources | None]
-    ) -> list[Sources | None]:
+    def transfer(self, graph: Graph, node: Node, facts: Facts) -> Facts:
         return [None] if role_of(node) in _CLEAN else super().transfer(graph, node, facts)
 
 

@@ -13,8 +13,8 @@ from scanflow._accelerate.arguments import Arguments
 from scanflow._chains.particle.effort import Accuracy
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import Goal
-from scanflow._ir.trees import extend_to, is_float
-from scanflow._posterior.keeping import Keep, Kept, padded
+from scanflow._ir.trees import extend_to, is_float, padded
+from scanflow._posterior.keeping import Keep, Kept
 from scanflow._primitives.decoding import Hidden, run_query
 from scanflow._sites.distribution import entries_of
 from scanflow._sites.layers import reads_nan

@@ -28,7 +28,7 @@ from numpyro.distributions.constraints import Constraint
 
 from scanflow._ir.trees import where
 from scanflow._sites.layers import with_event_axes
-from scanflow._sites.supports import Varying
+from scanflow._sites.supports import Varying, base_support
 from scanflow._types import Array, Key, Mask
 
 
@@ -98,10 +98,9 @@ def _standard_normal(coordinates: Array, batch_rank: int) -> Array:
 
 
 def _discrete_log_prob(support: Constraint, value: Array) -> Array:
+    support = base_support(support)
     if isinstance(support, Varying):
         return _discrete_log_prob(support.options[0], value)
-    if isinstance(support, constraints.independent):
-        return _discrete_log_prob(support.base_constraint, value)
     if isinstance(support, constraints.integer_greater_than):
         return -(jnp.maximum(value - support.lower_bound, 0) + 1) * np.log(2)  # geometric
     if isinstance(support, constraints.integer_interval):

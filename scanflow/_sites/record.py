@@ -368,14 +368,11 @@ def stackable(site: Site) -> Site:
     """Pad the site's masks, scale and bounds to full rank, so that they broadcast once stacked."""
     if not site.spec.is_sample:
         return site
-    rank = site.batch_rank
-    return site._replace(
-        live=map_leaves(lambda mask: with_rank(mask, rank), site.live),
-        is_given=map_leaves(lambda mask: with_rank(mask, rank), site.is_given),
-        gaps=map_leaves(lambda mask: with_rank(mask, rank), site.gaps),
-        scale=map_leaves(lambda scale: with_rank(scale, rank), site.scale),
-        support=site.support and supports.stackable(site.support, site.value.ndim),
+    live, is_given, gaps, scale = map_leaves(
+        lambda x: with_rank(x, site.batch_rank), (site.live, site.is_given, site.gaps, site.scale)
     )
+    support = site.support and supports.stackable(site.support, site.value.ndim)
+    return site._replace(live=live, is_given=is_given, gaps=gaps, scale=scale, support=support)
 
 
 def stack_site(

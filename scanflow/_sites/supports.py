@@ -41,10 +41,8 @@ class Varying(ReplayedConstraint):
             raise AttributeError(name)
         # NumPyro reads the lower bound of every `greater_than`, which this class inherits from.
         none = np.float32(np.inf if name == "upper_bound" else -np.inf)
-        bounds = [
-            np.asarray(x) if np.isscalar(x) else x for x in map(_bound(name, none), self.options)
-        ]
-        return self.choose(bounds, self.event_dim)
+        bounds = (getattr(base_support(option), name, none) for option in self.options)
+        return self.choose([np.asarray(x) if np.isscalar(x) else x for x in bounds], self.event_dim)
 
     def choose(self, values: Sequence, event_rank: int) -> Array:
         return first_where([with_event_axes(mask, event_rank) for mask in self.masks], values)
@@ -65,13 +63,11 @@ class Varying(ReplayedConstraint):
         return f"Varying({', '.join(map(repr, self.options))})"
 
 
-def _bound(name: str, default: object) -> Callable[[Constraint], object]:
-    def read(support: Constraint) -> object:
-        while isinstance(support, constraints.independent):
-            support = support.base_constraint
-        return getattr(support, name, default)
-
-    return read
+def base_support(support: Constraint) -> Constraint:
+    """Return the constraint inside any `constraints.independent` wrappers."""
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
 
 
 class _ToVarying(Transform):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanflow._ir.flat import Flat
+from scanflow._ir.trees import shape_of
 from scanflow._predication.gates import any_live
 from scanflow._predication.guards import PathCondition
 from scanflow._trace import masks
@@ -35,8 +36,7 @@ def leave(kind: ExitKind, pred: Any, code: Any = 0, value: Flat | None = None) -
     what = f"sf.{kind}_if"
     frame = _innermost_frame(kind, what)
     before = frame.condition
-    shape = () if before.mask is None else before.mask.shape
-    shape = masks.common_shape(shape, pred.shape, f"the predicate of {what}")
+    shape = masks.common_shape(shape_of(before.mask), pred.shape, f"the predicate of {what}")
     if masks.common_shape(shape, np.shape(code), f"the code of {what}") != shape:
         raise ValueError(
             f"{what}: `code` has shape {np.shape(code)}, but the predicate has shape {shape}. Give "

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from scanflow._ir.trees import fits
+from scanflow._ir.trees import can_broadcast, fits, padded
 from scanflow._trace.frame import Frame, both
 from scanflow._types import Array, Tensor
 
@@ -43,8 +43,7 @@ def step_value(value: Tensor, step_shape: tuple, loops: Sequence[Frame], name: s
             f"{' by '.join(map(str, lengths))}. Shorten the series or run a longer loop; if it "
             "holds many draws, pick one or use sf.Posterior."
         )
-    pairs = zip(reversed(shape[time_rank:]), reversed(step_shape), strict=False)
-    if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+    if not can_broadcast(shape[time_rank:], step_shape):
         raise ValueError(
             f"site '{name}': a given value is a series with time first, or one step's value, but "
             f"this one has shape {shape} and one step of the site has shape {step_shape}. "
@@ -65,20 +64,15 @@ def _row(series: Any, loops: Sequence[Frame], lengths: tuple[int, ...]) -> Any:
     """
     if not loops:
         return series
-
-    def padded() -> Any:
-        widths = [(0, length - size) for length, size in zip(lengths, series.shape, strict=False)]
-        if not any(after for _, after in widths):
-            return series
-        return jnp.pad(series, widths + [(0, 0)] * (series.ndim - len(widths)))
-
+    shape = lengths + series.shape[len(lengths) :]
     if loops[0].owns(series):  # the handler computed it in this very step
-        row = padded()
+        row = padded(series, shape)
         for loop in loops:
             row = lax.dynamic_index_in_dim(row, loop.index, keepdims=False)
         return row
     with loops[0].context.outside():
-        row = padded()
+        # `step_of` recognises a series by its identity, so one of full length is left as it is.
+        row = series if series.shape == shape else padded(series, shape)
     for loop in loops:
         row = loop.step_of(row if isinstance(row, jax.Array) else np.asarray(row))
     return row

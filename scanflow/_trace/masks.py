@@ -8,11 +8,17 @@ carry of shape `(N, D)`.
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from scanflow._compat.numpyro_internals import funsor_axis_name
 from scanflow._ir.flat import Flat, as_array
-from scanflow._ir.trees import extend_to, fits, leaves_of, with_rank, without_trailing_ones
+from scanflow._ir.trees import (
+    can_broadcast,
+    extend_to,
+    fits,
+    leaves_of,
+    with_rank,
+    without_trailing_ones,
+)
 from scanflow._sites.record import Site
 from scanflow._trace.elements import LinedUp
 from scanflow._trace.frame import Frame, current_mode
@@ -49,9 +55,8 @@ def is_enumerated(mask: Mask | None) -> bool:
 
 def common_shape(first: tuple, second: tuple, what: str) -> tuple:
     """Return the broadcast shape of two predicates, or raise if their axes do not correspond."""
-    pairs = zip(reversed(first), reversed(second), strict=False)
-    agree = all(1 in pair or pair[0] == pair[1] for pair in pairs)
-    if agree and (not first or not second or len(first) == len(second) or current_mode().enum):
+    ranks_agree = not first or not second or len(first) == len(second) or current_mode().enum
+    if ranks_agree and can_broadcast(first, second):
         return jnp.broadcast_shapes(first, second)
     raise ValueError(
         f"{what} has shape {second}, which does not fit the shape {first} of the predicates before "
@@ -141,7 +146,6 @@ def _event_rank(mask: Mask, shape: tuple) -> int:
     Enumerated axes are counted from the right, so such a mask cannot line up with the leading axes.
     """
     for rank in range(len(shape)):
-        pairs = zip(reversed(shape[: len(shape) - rank]), reversed(np.shape(mask)), strict=False)
-        if all(1 in pair or pair[0] == pair[1] for pair in pairs):
+        if can_broadcast(shape[: len(shape) - rank], mask.shape):
             return rank
     return len(shape)

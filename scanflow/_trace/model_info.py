@@ -20,7 +20,7 @@ from scanflow._compat import jax_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import Goal
 from scanflow._ir.compiled import compiled
-from scanflow._ir.dependence import Dependence, Sources
+from scanflow._ir.dependence import Dependence, Facts, Sources
 from scanflow._ir.graph import Graph, Node, Var, new_input, stage
 from scanflow._ir.marks import role_of
 from scanflow._ir.trees import leaves_of, zeros_of
@@ -247,9 +247,7 @@ class _Decisions(Dependence):
 
     found: Sources = frozenset()
 
-    def transfer(
-        self, graph: Graph, node: Node, facts: list[Sources | None]
-    ) -> list[Sources | None]:
+    def transfer(self, graph: Graph, node: Node, facts: Facts) -> Facts:
         if role_of(node) is not None:
             self.found |= facts[0] or frozenset()
         return super().transfer(graph, node, facts)

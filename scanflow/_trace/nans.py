@@ -20,7 +20,7 @@ from numpyro.distributions import Distribution
 from scanflow._compat import jax_internals
 from scanflow._goal import InferenceMode
 from scanflow._ir.compiled import compiled
-from scanflow._ir.dependence import Dependence, Sources
+from scanflow._ir.dependence import Dependence, Facts, Sources
 from scanflow._ir.graph import Graph, Node, Var, ancestry, stage
 from scanflow._ir.taint import Tainted, Tracking, still_nan
 from scanflow._ir.traits import index_positions
@@ -156,9 +156,7 @@ class _TracedChoices(Dependence):
         self.found.add(_identity(node))
         return predicate
 
-    def transfer(
-        self, graph: Graph, node: Node, facts: list[Sources | None]
-    ) -> list[Sources | None]:
+    def transfer(self, graph: Graph, node: Node, facts: Facts) -> Facts:
         if any(facts[index_positions(node.name)]):
             self.found.add(_identity(node))
         return super().transfer(graph, node, facts)
