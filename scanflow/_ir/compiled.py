@@ -16,7 +16,7 @@ import numpy as np
 from scanflow._compat import jax_internals
 from scanflow._ir.graph import cost_of, nested_equations, trace_arrays
 from scanflow._tuning import tuning
-from scanflow._types import Tensor
+from scanflow._types import PyTree, Tensor
 
 T = TypeVar("T")
 
@@ -40,6 +40,12 @@ def compiled(fn: Callable[[], T]) -> T:
         lambda: jax.jit(jax_internals.as_function(jaxpr), compiler_options=options),
     )
     return template.fill(program(*constants))
+
+
+def evaluate_now(fn: Callable[[], PyTree]) -> Any:
+    """Evaluate `fn()` to NumPy arrays, even while tracing. `fn` must not read a tracer."""
+    with jax_internals.right_now():
+        return jax.device_get(compiled(fn))
 
 
 def may_reject(jaxpr: jax_internals.Jaxpr) -> bool:

@@ -8,15 +8,14 @@ computed once, as a NumPy array, and not again in every gradient.
 loop as series, from which compaction, the chains and the plan learn what is live.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 
 from scanflow._compat import jax_internals
 from scanflow._ir.carried import downstream
-from scanflow._ir.compiled import compiled
+from scanflow._ir.compiled import evaluate_now
 from scanflow._ir.concrete import as_constants
 from scanflow._ir.graph import Var
 from scanflow._ir.trees import is_key
@@ -25,7 +24,7 @@ from scanflow._loop.loop import Loop, LoopArgs
 from scanflow._loop.run import run_loop
 from scanflow._predication.guards import group_of
 from scanflow._tuning import tuning
-from scanflow._types import Array, PyTree
+from scanflow._types import Array
 
 
 def solve_static(loop: Loop, args: LoopArgs, log: Log) -> tuple[Loop, LoopArgs]:
@@ -71,12 +70,6 @@ def solve_static(loop: Loop, args: LoopArgs, log: Log) -> tuple[Loop, LoopArgs]:
         leaves=tuple(leaf for leaf in loop.leaves if leaf not in solved),
         exits=exits,
     )
-
-
-def evaluate_now(fn: Callable[[], PyTree]) -> Any:
-    """Evaluate `fn()` to NumPy arrays, even while tracing. `fn` must not read a tracer."""
-    with jax_internals.right_now():
-        return jax.device_get(compiled(fn))
 
 
 def series_of(loop: Loop, args: LoopArgs, rows: Sequence[Var]) -> dict[Var, Array]:

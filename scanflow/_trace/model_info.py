@@ -19,7 +19,7 @@ from numpyro.distributions import biject_to
 from scanflow._compat import jax_internals
 from scanflow._compat.numpyro_internals import Message
 from scanflow._goal import Goal
-from scanflow._ir.compiled import compiled
+from scanflow._ir.compiled import evaluate_now
 from scanflow._ir.dependence import Dependence, Facts, Sources
 from scanflow._ir.graph import Graph, Node, Var, new_input, stage
 from scanflow._ir.marks import role_of
@@ -99,7 +99,7 @@ class ModelInfo:
         sources: dict[str, Array] = {}
         unset: dict[str, set[str]] = {}  # by site; for a latent, its classes of distribution
 
-        other_laws: set[str] = set()  # the latents that are not location-scale
+        not_location_scale: set[str] = set()
 
         def source(name: str) -> Array:
             with jax_internals.under_trace(outermost):
@@ -115,7 +115,8 @@ class ModelInfo:
             if site["type"] == "param" or site["is_observed"]:
                 return None
             families.add(family_of(site["fn"]))
-            other_laws.update([site["name"]] * (location_scale(site["fn"]) is None))
+            if location_scale(site["fn"]) is None:
+                not_location_scale.add(site["name"])
             value = jnp.full(full_shape(site), source(site["name"]))
             return value.astype(int if is_discrete(site) else float)
 
@@ -141,7 +142,7 @@ class ModelInfo:
             else:
                 continue
             self.sites[name] = _site_info(site, unset.get(name))._replace(
-                is_location_scale=bool(unset.get(name)) and name not in other_laws
+                is_location_scale=bool(unset.get(name)) and name not in not_location_scale
             )
         self._output_keys = [key for key, _ in run.outputs]
         self.has_marginalised_sites = run.has_marginalised_sites
@@ -224,14 +225,11 @@ class ModelInfo:
             return {}
         if leaves_of(masks, Var):
             unread = [*self._sources, self._seed, *traced]
-            with jax_internals.right_now():
-                masks = compiled(
-                    lambda: Evaluation.of(self._graph, {x: zeros_of(x) for x in unread}, masks)
-                )
-        return {
-            name: np.broadcast_to(
-                np.asarray(True if x is None else x), self.sites[name].batch_shape
+            masks = evaluate_now(
+                lambda: Evaluation.of(self._graph, {x: zeros_of(x) for x in unread}, masks)
             )
+        return {
+            name: np.broadcast_to(True if x is None else x, self.sites[name].batch_shape)
             for name, x in masks.items()
         }
 

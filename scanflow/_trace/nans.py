@@ -19,7 +19,7 @@ from numpyro.distributions import Distribution
 
 from scanflow._compat import jax_internals
 from scanflow._goal import InferenceMode
-from scanflow._ir.compiled import compiled
+from scanflow._ir.compiled import evaluate_now
 from scanflow._ir.dependence import Dependence, Facts, Sources
 from scanflow._ir.graph import Graph, Node, Var, ancestry, stage
 from scanflow._ir.taint import Tainted, Tracking, still_nan
@@ -131,8 +131,7 @@ def _reached(
         return [x.filled().taint for x in _CertainNaNs(choices.found).run(graph, given, targets)]
 
     for source in sources:
-        with jax_internals.right_now():
-            taints = list(map(np.asarray, compiled(partial(track, source))))
+        taints = evaluate_now(partial(track, source))
         for (name, _), entries in zip(densities, taints, strict=True):
             yield source, name, entries
 
