@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from scanflow._compat.tracebacks import PACKAGE
 from scanflow._types import Array
 
 Aval: TypeAlias = jax.core.ShapedArray
@@ -144,12 +145,9 @@ def source_line(eqn: Equation) -> str | None:
     """The innermost line outside any library that made an equation."""
     traceback: Any = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
-        parts = Path(frame.file_name).parts
-        if (
-            "site-packages" not in parts
-            and Path(__file__).parents[1] not in Path(frame.file_name).parents
-        ):
-            return f"{parts[-1]}:{frame.line_num}"
+        path = Path(frame.file_name)
+        if "site-packages" not in path.parts and PACKAGE not in path.parents:
+            return f"{path.name}:{frame.line_num}"
     return None
 
 

@@ -69,9 +69,8 @@ class Analysis(ABC, Generic[Fact]):
                 return [None] * len(node.outputs)
             if node.has(Trait.PASSES_ON):
                 return facts
-            return (self._through_bodies if self.enters(node) else self.transfer)(
-                graph, node, facts
-            )
+            transfer = self._through_bodies if self.enters(node) else self.transfer
+            return transfer(graph, node, facts)
 
         nodes, roots = ancestry(targets, sources, value_inputs)
         env = interpret(nodes, {var: sources.get(var) for var in roots}, rule, value_inputs)

@@ -144,14 +144,8 @@ def as_constants(
             return constant and (lambda: constant().astype(var.dtype))
         operands = [Var(jax.typeof(x)) for x in origin.inputs]
         node = Node(origin.eqn, 0, operands, [Var(x.aval) for x in origin.eqn.outvars])
-        if (
-            node.is_costly
-            or not node.runs_dead
-            or not operands
-            and node.name != "iota"
-            or is_key(var)
-            or var.size > limit
-        ):
+        is_input = not operands and node.name != "iota"
+        if node.is_costly or not node.runs_dead or is_input or is_key(var) or var.size > limit:
             return None
         parts = [
             part for x in origin.inputs if next(budget, None) is not None and (part := recipe(x))

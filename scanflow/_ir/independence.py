@@ -162,10 +162,8 @@ def _known_columns(graph: Graph, index: Var) -> tuple[np.ndarray, list[int]]:
     Unknown columns are filled with zeros. In `x[arange(n), z]`, column 0 is known and column 1 is
     not.
     """
-    node = index.node
-    is_joined = node is not None and node.name == "concatenate"
-    parts = [index]
-    if node is not None and is_joined and node.eqn.params["dimension"] == len(index.shape) - 1:
+    node, parts = index.node, [index]
+    if node and node.name == "concatenate" and node.eqn.params["dimension"] == len(index.shape) - 1:
         parts = node.inputs
     columns, unknown = [], []
     for part in parts:

@@ -131,11 +131,9 @@ class Narrowing:
 
 def operand_demands(node: Node, output: Var, axis: int | None) -> Sequence[Demand]:
     """What one index of an output reads of each operand, for a node without bodies."""
-    rule = None
-    if axis is not None:
-        rule = (
-            _elementwise(node, axis) if node.has(Trait.ELEMENTWISE) else _rule(node, output, axis)
-        )
+    if axis is not None and node.has(Trait.ELEMENTWISE):
+        return _elementwise(node, axis).inputs
+    rule = None if axis is None else _rule(node, output, axis)
     return rule.inputs if rule else [Demand(var, None) for var in node.inputs]
 
 
@@ -345,10 +343,8 @@ def _derivative(
 
     def whole(*arrays: Array) -> tuple[Array, Array]:
         def call(*moving: Array) -> Array:
-            inputs = dict(enumerate(arrays[: len(variables)])) | dict(
-                zip(floats, moving, strict=True)
-            )
-            return node.bind(list(inputs.values()))[position]
+            moved = dict(zip(floats, moving, strict=True))
+            return node.bind([moved.get(i, arrays[i]) for i in range(len(variables))])[position]
 
         return jax.jvp(call, tuple(arrays[i] for i in floats), arrays[len(variables) :])
 

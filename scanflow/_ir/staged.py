@@ -153,11 +153,9 @@ class Staged:
         return value if (place := self._place_of(value)) is None else arguments[place]
 
     def _read(self, arguments: Sequence[Array], env: dict, atom: Atom) -> Array:
-        return (
-            self._lifted(arguments, jax_internals.value_of(atom))
-            if isinstance(atom, Literal)
-            else env[atom]
-        )
+        if isinstance(atom, Literal):
+            return self._lifted(arguments, jax_internals.value_of(atom))
+        return env[atom]
 
     def _run(self, arguments: Sequence[Array], equations: Sequence[Equation], env: dict) -> None:
         for eqn in equations:

@@ -200,6 +200,5 @@ def type_name(value: Shaped) -> str:
 def take(table: Array, indices: np.ndarray, axis: int = 0) -> Array:
     """Index `table` along `axis` by known indices, with a slice if they are consecutive."""
     is_run = (np.diff(indices) == 1).all()  # a slice is far cheaper than a gather
-    return table[
-        (slice(None),) * axis + (slice(indices[0], indices[-1] + 1) if is_run else indices,)
-    ]
+    index = slice(indices[0], indices[-1] + 1) if is_run else indices
+    return table[(slice(None),) * axis + (index,)]

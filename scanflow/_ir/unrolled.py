@@ -123,9 +123,9 @@ class _Unrolling:
 
     def run(self, graph: Graph, given: dict[Var, _Cells], targets: Sequence[Var]) -> list[_Cells]:
         def rule(node: Node, inputs: list[_Cells]) -> list[_Cells]:
-            return self._apply(node, inputs) or list(
-                map(self._split, node.bind([x.whole() for x in inputs]), node.outputs)
-            )
+            if results := self._apply(node, inputs):
+                return results
+            return list(map(self._split, node.bind([x.whole() for x in inputs]), node.outputs))
 
         nodes, sources = ancestry(targets, given)
         known = {var: self._split(graph.constants[var], var) for var in sources if var not in given}
@@ -147,9 +147,8 @@ class _Unrolling:
         elif node.name == "broadcast_in_dim":
             cells = self._moved(first, dict(enumerate(params["broadcast_dimensions"])), shape)
         elif node.name == "transpose":
-            cells = self._moved(
-                first, {old: new for new, old in enumerate(params["permutation"])}, shape
-            )
+            places = {old: new for new, old in enumerate(params["permutation"])}
+            cells = self._moved(first, places, shape)
         elif node.name == "squeeze" or (node.name == "reshape" and not params["dimensions"]):
             before, after = (
                 [i for i, size in enumerate(x) if size != 1] for x in (first.shape, shape)
@@ -177,9 +176,7 @@ class _Unrolling:
             return bind_now(node, operands)[0][()]
         if name == "select_n" and isinstance(first, np.generic):
             return rest[int(first)]
-        if name == "select_n" and all(
-            x is rest[0] or (_is(x, 0) and _is(rest[0], 0)) for x in rest
-        ):
+        if name == "select_n" and (all(x is rest[0] for x in rest) or all(_is(x, 0) for x in rest)):
             return rest[0]
         if name in ("add", "add_any", "mul") and isinstance(first, np.generic):
             first, rest = rest[0], [first]
@@ -216,9 +213,8 @@ class _Unrolling:
         def transposed(cell: Tensor) -> Tensor:
             if not np.ndim(cell) or targets == list(range(len(long))):
                 return cell
-            return jnp.moveaxis(
-                jnp.expand_dims(cell, range(len(targets), len(long))), range(len(targets)), targets
-            )
+            expanded = jnp.expand_dims(cell, range(len(targets), len(long)))
+            return jnp.moveaxis(expanded, range(len(targets)), targets)
 
         return _each(transposed, cells.reshape([sizes.get(axis, 1) for axis in range(len(shape))]))
 
@@ -235,11 +231,8 @@ class _Unrolling:
 
         def cut(cell: Tensor) -> Tensor:
             own = zip(value.long, np.shape(cell), strict=False)
-            return (
-                cell[tuple(parts[axis] if size > 1 else slice(None) for axis, size in own)]
-                if np.ndim(cell)
-                else cell
-            )
+            index = tuple(parts[axis] if size > 1 else slice(None) for axis, size in own)
+            return cell[index] if np.ndim(cell) else cell
 
         is_whole = all(shape[axis] == value.shape[axis] for axis in value.long)
         return cells if is_whole else _each(cut, cells)
@@ -285,18 +278,14 @@ def _padded(
     value: _Cells, filler: Tensor, widths: Sequence[tuple], grid: Shape
 ) -> np.ndarray | None:
     """The cells of a `pad`, or None unless it only adds entries at the ends of short axes."""
-    is_plain = all(min(x) >= 0 and not x[2] for x in widths) and not any(
-        any(widths[i]) for i in value.long
-    )
-    if (
-        not is_plain
-        or tuple(n + x[0] + x[1] for n, x in zip(value.cells.shape, widths, strict=True)) != grid
-    ):
+    only_extends = all(low >= 0 and high >= 0 and not interior for low, high, interior in widths)
+    if not only_extends or any(any(widths[axis]) for axis in value.long):
+        return None
+    axes = list(zip(value.cells.shape, widths, strict=True))
+    if tuple(low + size + high for size, (low, high, _) in axes) != grid:
         return None
     cells = _each(lambda _: filler, np.empty(grid, object))
-    cells[tuple(slice(x[0], x[0] + n) for n, x in zip(value.cells.shape, widths, strict=True))] = (
-        value.cells
-    )
+    cells[tuple(slice(low, low + size) for size, (low, _, _) in axes)] = value.cells
     return cells
 
 

@@ -66,13 +66,10 @@ def statistics(fields: Mapping[str, object]) -> "Dataset":
 
 def unlabelled(draws: Mapping[str, np.ndarray], chains: int) -> "Dataset":
     """A group of plain draws, whose axes are only numbered."""
-    variables = {
-        name: (
-            ("chain", "draw", *(f"{name}_dim_{i}" for i in range(x.ndim - 1))),
-            _by_chain(x, chains),
-        )
-        for name, x in draws.items()
-    }
+    variables = {}
+    for name, values in draws.items():
+        axes = (f"{name}_dim_{i}" for i in range(values.ndim - 1))
+        variables[name] = ("chain", "draw", *axes), _by_chain(values, chains)
     return _dataset(variables, {})
 
 
@@ -134,11 +131,8 @@ class Axes:
                 stem = stem or f"{name}_dim_{axis}"
                 candidates = itertools.chain([stem], (f"{stem}_{i}" for i in itertools.count(2)))
                 taken = {*own, *wanted, "chain", "draw"}
-                own.append(
-                    next(
-                        x for x in candidates if x not in taken and self.sizes.get(x, size) == size
-                    )
-                )
+                free = (x for x in candidates if x not in taken and self.sizes.get(x, size) == size)
+                own.append(next(free))
                 self.sizes[own[-1]] = size
         for name, labels in coords.items():
             if len(labels) != self.sizes.get(name):
@@ -159,10 +153,8 @@ class Axes:
         observed = info.of_kind("observed", "factor")
         known = list(dict.fromkeys(axis for name in observed for axis in self.names.get(name, [])))
         if unit not in known:
-            if places := {
-                n: self.names[n].index(unit) for n in info.latents if unit in self.names[n]
-            }:
-                return places
+            if latents := [name for name in info.latents if unit in self.names[name]]:
+                return {name: self.names[name].index(unit) for name in latents}
             raise ValueError(
                 f"`unit` must name an axis of a site, but '{unit}' is none of {known}, those of "
                 f"{', '.join(map(repr, observed))}. Use a plate's name, or give sf.map one."

@@ -82,14 +82,8 @@ def backtest(
             origin -= 1
         if chosen:
             origins = origin + 1 + np.arange(len(chosen))
-            ahead = Ahead(
-                posterior._fit,
-                filtering,
-                times,
-                origins,
-                horizon,
-                setting._replace(around=cut(end)),
-            )
+            setting = setting._replace(around=cut(end))
+            ahead = Ahead(posterior._fit, filtering, times, origins, horizon, setting)
             attempts = [partial(ahead, effort) for effort in filtering.efforts(keeps_paths=True)]
             found = over_draws(attempts, draw_key, draws, contents.size, "backtest: forecasts")
             rows = np.transpose(chosen), np.arange(len(chosen))

@@ -155,14 +155,13 @@ def _outcome(
                 is_as_fitted = (is_kept & is_given) | was_gap | (was_masked & ~is_scored)
                 stale.append((keep.data[name], extend_to(live(site), value.ndim) & ~is_as_fitted))
     for name, old in past.items():
+        is_changed = ~has_same_distribution(trace[name], old) if name in trace else True
         effects.add(
             f"site '{name}': the new run changes the law of {{entry}}, which was fitted, or no "
             "longer reaches it, so it rewrites the past. Keep the old part of every argument as it "
             "was, and carry the site's value in place of the data. To ask about another past, use "
             "`what_if`.",
-            old.is_scored & ~has_same_distribution(trace[name], old)
-            if name in trace
-            else old.is_scored,
+            old.is_scored & is_changed,
         )
     effects.update(flags)
     return TracedRun((DrawResult(sites, causes), effects), densities_and_drawn, stale, keep.series)

@@ -47,7 +47,7 @@ def _is_convincing(series: np.ndarray) -> bool:
     """Whether a match of these values is no accident. One of a straight line could be a clock."""
     seen = series[~np.isnan(series)]
     _, counts = np.unique(seen, return_counts=True)
-    bits = -(counts * np.log2(counts / max(len(seen), 1))).sum() + 12 * (seen % 1 != 0).sum() * (
-        len(counts) > 1
-    )
+    bits = -(counts * np.log2(counts / max(len(seen), 1))).sum()
+    if len(counts) > 1:
+        bits += 12 * (seen % 1 != 0).sum()  # a fraction is far less likely to match by chance
     return bool(bits >= _CONVINCING and np.nan_to_num(np.diff(series, 2, 0)).any())

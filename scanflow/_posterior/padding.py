@@ -163,12 +163,8 @@ def _probes(arguments: Arguments, old_arguments: Arguments) -> list[Arguments]:
         array = _numbers(leaf)
         if array is None or np.isnan(array).all() or not (where := _new_nans(array, old)).any():
             return leaf
-        is_pandas = hasattr(leaf, "to_numpy")
-        return (
-            leaf.mask(where, extreme(array))
-            if is_pandas
-            else np.where(where, extreme(array), array)
-        )
+        is_pandas, filler = hasattr(leaf, "to_numpy"), extreme(array)
+        return leaf.mask(where, filler) if is_pandas else np.where(where, filler, array)
 
     probes = [jax.tree.map(partial(filled, x), arguments) for x in (np.nanmin, np.nanmax)]
     is_same = map(operator.is_, jax.tree.leaves(probes[0]), jax.tree.leaves(arguments))

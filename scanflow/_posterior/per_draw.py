@@ -228,11 +228,10 @@ def new_entries(fitted: Trace, trace: Trace, flags: Flags) -> dict[str, Entries]
         elif not is_factor(site):
             value, is_scored = entries(site)
             is_scored = is_new = extend_to(is_scored, value.ndim)
-            old = (
-                as_kept(fitted[name])
-                if name in fitted
-                else Kept(value, jnp.zeros(value.shape, bool))
-            )
+            if name in fitted:
+                old = as_kept(fitted[name])
+            else:
+                old = Kept(value, jnp.zeros(value.shape, bool))
             if not site["is_observed"]:
                 is_new &= False if old.where is None else ~padded(old.where, value.shape)
             elif old.gaps is not None:

@@ -214,11 +214,8 @@ class Posterior:
             for name, site in self._info.latents.items()
             if name in draws and not site.axes and site.families != {Coordinates.__name__}
         }
-        sampled = (
-            self.sample(jax.random.key(0))
-            if any(x.may_be_dead or x.has_mask for x in sites.values())
-            else {}
-        )
+        needs_masks = any(x.may_be_dead or x.has_mask for x in sites.values())
+        sampled = self.sample(jax.random.key(0)) if needs_masks else {}
         for name in sites:
             is_dead = np.ma.getmaskarray(sampled.get(name, draws[name]))
             table.add(name, draws[name], is_dead, self._contents.chains if self._by_chain else None)

@@ -151,9 +151,8 @@ def _extended(fit: Fit, arguments: Arguments, grown: list[str], key: Key, draw: 
         site, past = trace[name], Past.of(fitted[name])
         old = tuple(map(slice, past.density.shape))
         differences = _terms(site)[old] - _terms(past.site)
-        change += jnp.where(
-            live(past.site) if is_factor(site) else past.is_scored, differences, 0
-        ).sum()
+        was_scored = live(past.site) if is_factor(site) else past.is_scored
+        change += jnp.where(was_scored, differences, 0).sum()
         if is_factor(site):
             fills_gaps |= (live(site)[old] & ~live(past.site)).any()
             continue

@@ -217,12 +217,12 @@ class Evaluation:
         A backward rule need not be linear, so it must get its whole cotangent at once. Its call is
         therefore evaluated under the widest mask that needs it.
         """
-        for other, members in self._members.items() if self._graph.custom_backward else ():
-            is_wider = (other.depth, not other.falls_through) < (
-                group.depth,
-                not group.falls_through,
-            )
-            if is_wider and other.falls_through:
+        if not self._graph.custom_backward:
+            return
+        for other, members in self._members.items():
+            # At one depth, the path that goes on counts as wider than one that takes an exit.
+            wins_tie = other.depth == group.depth and not group.falls_through
+            if other.falls_through and (other.depth < group.depth or wins_tie):
                 self._compute([node.outputs[0] for node in members])
 
     def _is_certain(self, live: Var) -> bool:

@@ -157,11 +157,8 @@ def _run_branches(
     merged = [_as_if_unbranched(site, staged, taken) for site in merged]
     if masks.is_enumerated(taken[0]):
         for site in merged:
-            if (
-                site.spec.is_latent
-                and isinstance(site.support, Varying)
-                and not site.support.is_discrete
-            ):
+            varies = site.spec.is_latent and isinstance(site.support, Varying)
+            if varies and not site.support.is_discrete:
                 raise depends_on_sum(site.spec.name)
     context.log.applied.append(describe_branching(taken))
     report(context, branches.values(), merged)

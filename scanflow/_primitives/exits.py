@@ -20,11 +20,8 @@ def break_if(pred: ArrayLike, code: ArrayLike = 1) -> None:
         pred: A boolean, or an array of them that stops elements one by one.
         code: A positive integer, reported in `Status.code`.
     """
-    leave(
-        "break",
-        as_predicate(pred, "the predicate of sf.break_if"),
-        as_code(code, pred, "sf.break_if"),
-    )
+    mask = as_predicate(pred, "the predicate of sf.break_if")
+    leave("break", mask, as_code(code, pred, "sf.break_if"))
 
 
 @user_facing
@@ -46,9 +43,6 @@ def return_if(pred: ArrayLike, value: Any = None, code: ArrayLike = 1) -> None:
         value: What the function then gives. None means zeros shaped like its final value.
         code: A positive integer, reported in `Result.code`.
     """
-    leave(
-        "return",
-        as_predicate(pred, "the predicate of sf.return_if"),
-        as_code(code, pred, "sf.return_if"),
-        None if value is None else flatten(value, "value"),
-    )
+    mask = as_predicate(pred, "the predicate of sf.return_if")
+    code = as_code(code, pred, "sf.return_if")
+    leave("return", mask, code, None if value is None else flatten(value, "value"))

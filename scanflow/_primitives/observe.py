@@ -143,12 +143,9 @@ def _as_known(value: object) -> np.ndarray | None:
     An array that is spread over several devices also gives None.
     """
     value = whole_series(value)
-    is_spread = (
-        isinstance(value, jax.Array)
-        and not jax_internals.is_tracer(value)
-        and len(value.devices()) > 1
-    )
-    return None if jax_internals.is_tracer(value) or is_spread else np.asarray(value)
+    if jax_internals.is_tracer(value):
+        return None
+    return None if isinstance(value, jax.Array) and len(value.devices()) > 1 else np.asarray(value)
 
 
 class _Noting(Messenger):

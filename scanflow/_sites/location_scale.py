@@ -70,9 +70,8 @@ def _ratio(size: Array, scale: Array) -> Array:
 def location_scale(fn: Distribution) -> LocationScale | None:
     """Subclasses do not count, as they may have another density."""
     core, bijections = unwrapped(fn), []
-    if type(core) in (dist.TransformedDistribution, dist.LogNormal) and not has_mask(
-        core.base_dist
-    ):
+    is_transformed = type(core) in (dist.TransformedDistribution, dist.LogNormal)
+    if is_transformed and not has_mask(core.base_dist):
         core, bijections = unwrapped(core.base_dist), core.transforms
     is_known = type(core) in (*_UNIVARIATE, dist.MultivariateNormal)
     if is_known and all(type(x) in _BIJECTIONS for x in bijections):

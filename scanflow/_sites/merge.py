@@ -38,9 +38,8 @@ def merge_sites(
         first, *others = group.values()
         if others:
             _check_alike(group, primitive, broadcast)
-            first = (_merge_samples if first.spec.is_sample else _merge_deterministic)(
-                [first, *others]
-            )
+            merge = _merge_samples if first.spec.is_sample else _merge_deterministic
+            first = merge([first, *others])
         merged.append(first.with_spec(is_misplaced=True) if key in misplaced else first)
     return merged
 

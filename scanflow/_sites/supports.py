@@ -206,9 +206,8 @@ def with_plain_bounds(support: Constraint, graph: Graph) -> Constraint:
     """
     bounds = leaves_of(support, Var)
     roots = ancestry(bounds, (), value_inputs)[1]
-    if isinstance(support, Varying) or any(
-        isinstance(graph.constants.get(x), jax.Array) for x in roots
-    ):
+    reads_outer_array = any(isinstance(graph.constants.get(x), jax.Array) for x in roots)
+    if isinstance(support, Varying) or reads_outer_array:
         return support
     values = {var: constant_value(graph, var) for var in bounds}
     if any(x is None or np.unique(x).size != 1 or np.isnan(x).any() for x in values.values()):

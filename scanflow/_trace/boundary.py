@@ -107,13 +107,10 @@ class Backstop(Messenger):
     """The outermost handler of a frame. It raises an error for a site with no value and no key."""
 
     def process_message(self, msg: Message) -> None:
-        if (
-            msg["type"] != "sample"
-            or msg["value"] is not None
-            or msg["kwargs"]["rng_key"] is not None
-        ):
+        if msg["type"] != "sample" or msg["value"] is not None:
             return
-        if not isinstance(unwrapped(msg["fn"]), (Delta, ImproperUniform)):
+        needs_no_key = (Delta, ImproperUniform)
+        if msg["kwargs"]["rng_key"] is None and not isinstance(unwrapped(msg["fn"]), needs_no_key):
             raise ValueError(
                 f"site '{msg['name']}' has no value, and there is no key to draw one. Run the "
                 "model under numpyro.handlers.seed, MCMC, SVI or Predictive, or give the site a "

@@ -98,7 +98,8 @@ def emit(key: Hashable, value: Array) -> None:
     if FRAMES and FRAMES[-1].trace is jax_internals.current_trace():
         FRAMES[-1].record(side_output(key, value), [])
     elif mode.run is not None:
-        mode.run.outputs += [] if FRAMES else [(key, value)]
+        if not FRAMES:
+            mode.run.outputs.append((key, value))
     elif isinstance(key, Flag):
         _warn_if(key, value)
     if mode.callers.first_trace is not None:

@@ -43,14 +43,8 @@ def _check_supports(info: ModelInfo) -> None:
 
 
 def _warn_of_jumps(info: ModelInfo) -> None:
-    latents = info.latents
-
-    deciders = [
-        x
-        for x in info.decisions_read()
-        if x in latents and latents[x].unconstrained_shape is not None
-    ]
-    if deciders:
+    continuous = {name for name, x in info.latents.items() if x.unconstrained_shape is not None}
+    if deciders := continuous & info.decisions_read():
         warn(
             f"site '{min(deciders)}' is continuous and decides an exit or a branch. If the density "
             "jumps there, SVI's gradients cannot see the jump, and its answer is biased. Draw the "

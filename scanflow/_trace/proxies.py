@@ -9,13 +9,13 @@ import copy
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.distributions import biject_to
 from numpyro.infer.reparam import NeuTraReparam
@@ -222,10 +222,8 @@ class _StepProxy(HandlerProxy):
         loop, name = self.loops[-1], msg["name"]
         shape = planned_shape({**msg, "value": None})
         if self.real in DECODED:
-            path = DECODED[self.real][name]
-            msg["value"] = notes_of(msg).given = given.step_value(
-                path, shape, self.loops, name
-            ).value
+            row = given.step_value(DECODED[self.real][name], shape, self.loops, name)
+            msg["value"] = notes_of(msg).given = row.value
             msg["infer"] = {key: value for key, value in msg["infer"].items() if key != "enumerate"}
             return True
 
@@ -274,11 +272,8 @@ class _StepProxy(HandlerProxy):
                 batch_shape = shape[: len(shape) - msg["fn"].event_dim]
                 handler = copy.copy(self.real)
                 weight = getattr(handler, what)
-                setattr(
-                    handler,
-                    what,
-                    given.step_weight(weight, batch_shape, self.loops, msg["name"], what),
-                )
+                row = given.step_weight(weight, batch_shape, self.loops, msg["name"], what)
+                setattr(handler, what, row)
                 return handler
         return self.real
 
@@ -354,13 +349,8 @@ class _StepProxy(HandlerProxy):
 
 def key_for(key: Key, name: str, loops: Sequence[Frame]) -> Key:
     """Derive a key for one site at one step, for when there is no `seed` handler to supply one."""
-    numbers: list[ArrayLike] = [
-        np.uint32(zlib.crc32(name.encode())),
-        *(loop.count for loop in loops),
-    ]
-    for number in numbers:
-        key = jax.random.fold_in(key, number)
-    return key
+    key = jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+    return reduce(jax.random.fold_in, (loop.count for loop in loops), key)
 
 
 def tail_needs_key(name: str) -> ValueError:

@@ -42,12 +42,12 @@ def peel_writes(frame: Frame, array: Array, condition: PathCondition) -> tuple[A
     The writes are guarded by `condition`. The result is `(array, None)` if `array` did not come
     from `write_rows`, or if the mask is element-wise.
     """
-    chain = []
+    made = []
     while id(array) in frame.writes and (condition.mask is None or condition.mask.size == 1):
         _, array, *write = frame.writes[id(array)]
-        chain.append(write)
-    if not chain:
+        made.append(write)
+    if not made:
         return array, None
-    indices, rows = condition.guard(list(map(jnp.concatenate, zip(*chain, strict=True))))
+    indices, rows = condition.guard(list(map(jnp.concatenate, zip(*made, strict=True))))
     is_made = True if condition.mask is None else condition.mask.reshape(())
     return array, Writes(indices, rows, jnp.broadcast_to(is_made, indices.shape))
