@@ -50,7 +50,7 @@ class Query:
 
     @property
     def is_draw(self) -> bool:
-        """Whether it asks for new draws of the observations."""
+        """Whether the query asks for new draws of the observations."""
         return self.kind in ("one_step", "others_draw")
 
     @property
@@ -60,9 +60,10 @@ class Query:
 
 
 class Goal(NamedTuple):
-    """By default a run gives every site with its value and its density, entry by entry.
+    """What a run must compute.
 
-    The evidence of a chain is not split among entries, though, unless a query asks for that.
+    By default it gives every site with its value and its density, entry by entry. The evidence of a
+    chain is not split among entries, though, unless a query asks for that.
 
     Attributes:
         wants_total: Only the sum of each site's density is read, so a panel may be compacted.
@@ -103,7 +104,10 @@ class Run(Messenger):
         return self
 
     def process_message(self, msg: Message) -> None:
-        """NumPyro validates NumPy data with NumPy, which fails if a latent bounds the support."""
+        """Convert NumPy data to JAX if the site's support is traced.
+
+        NumPyro would validate NumPy data with NumPy, which fails if a latent bounds the support.
+        """
         if msg["type"] == "sample" and isinstance(msg["value"], (np.ndarray, np.generic)):
             if any(map(jax_internals.is_tracer, jax.tree.leaves(msg["fn"].support))):
                 msg["value"] = jnp.asarray(msg["value"])

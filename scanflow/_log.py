@@ -11,11 +11,14 @@ class Refusal(Exception):
 
 @dataclass
 class Log:
-    """An optimisation that has nothing to act on, as in a loop without exits, logs nothing."""
+    """The decisions of one primitive.
 
-    chains: list[str] = field(default_factory=list)  # what became of the latents of each
+    An optimisation that has nothing to act on, as in a loop without exits, logs nothing.
+    """
+
+    chains: list[str] = field(default_factory=list)  # how each chain's latents were handled
     applied: list[str] = field(default_factory=list)
-    declined: dict[str, str] = field(default_factory=dict)  # the reason, by what was not done
+    declined: dict[str, str] = field(default_factory=dict)  # each skipped optimisation, and why
 
     @contextmanager
     def attempting(self, what: str) -> Iterator[None]:

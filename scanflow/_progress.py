@@ -5,7 +5,7 @@ from typing import Self
 
 from tqdm.auto import tqdm
 
-PATIENCE = 3.0  # seconds of work before a bar that nobody asked for appears
+PATIENCE = 3.0  # seconds of work before the bar of `Progress.if_slow` appears
 
 
 class Progress:

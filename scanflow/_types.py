@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 Array: TypeAlias = jax.Array
-# An array that may be concrete, and then costs no device operation to slice or turn.
+# An array that may be concrete, and then costs no device operation to slice or transpose.
 Tensor: TypeAlias = jax.Array | np.ndarray
 Mask: TypeAlias = jax.Array  # of booleans
 Key: TypeAlias = jax.Array  # for random draws

@@ -28,11 +28,11 @@ class Workers:
         return self.map(fn, [args])[0]
 
     def _with_precision(self, fn: Callable[..., T], *args: object) -> T:
-        """`jax.enable_x64` holds for one thread only."""
+        """Call `fn` at the caller's precision, since `jax.enable_x64` holds for one thread only."""
         with jax.enable_x64(self._is_x64):
             return fn(*args)
 
     def close(self) -> None:
-        """Do not wait for running programs, since an exception may be on its way out."""
+        """Shut down without waiting for running programs, so that an exception is not held up."""
         self._pool.shutdown(wait=False, cancel_futures=True)
         self._blas.restore_original_limits()

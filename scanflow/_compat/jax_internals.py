@@ -27,10 +27,10 @@ CUSTOM_DERIVATIVE = frozenset({"custom_jvp_call", CUSTOM_BACKWARD})
 _HIGH_LEVEL = "call_hi_primitive"
 # The parameter that holds the bodies of each primitive whose bodies can be swapped for others.
 BODY_PARAMETER = {"scan": "jaxpr", "cond": "branches", "remat2": "jaxpr"}
-# The operations from which jaxlib's LAPACK kernels share a batch of matrices among threads.
+# From this many operations on, jaxlib's LAPACK kernels share a batch of matrices among threads.
 LEAST_SHARED_WORK = 200_000
 
-# Before JAX 0.11, XLA has an older code generator that is twice as quick, and as good.
+# Before JAX 0.11, XLA has an older code generator that compiles equally good code twice as fast.
 QUICK_EMITTER: dict[str, object] = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
@@ -142,7 +142,7 @@ def _on_mesh(body: Jaxpr) -> Jaxpr:
 
 
 def source_line(eqn: Equation) -> str | None:
-    """The innermost line outside any library that made an equation."""
+    """Return the innermost line of the user's own code that made an equation, if there is one."""
     traceback: Any = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
         path = Path(frame.file_name)

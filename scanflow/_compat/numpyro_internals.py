@@ -80,10 +80,10 @@ def is_potential(handler: Handler) -> bool:
 
 
 class InitStrategy(NamedTuple):
-    """One of NumPyro's ways to choose where inference starts."""
+    """What scanflow needs to know about one of NumPyro's init strategies."""
 
-    is_uniform: bool  # in the unconstrained coordinates, whatever the distribution is
-    values: Mapping[str, object]  # those of `init_to_value`
+    is_uniform: bool  # whether it picks unconstrained coordinates, ignoring the distribution
+    values: Mapping[str, object]  # the values given to `init_to_value`
 
 
 def init_strategy_of(handler: Handler) -> InitStrategy | None:

@@ -15,7 +15,7 @@ def advice(sampled: Sampled) -> str:
         where = _most_unusual(draws.arrays, diverging)
         parts.append(
             f"{diverging.sum()} of {len(diverging)} transitions diverged even with a smaller "
-            f"step{where}. Try a non-centred form for what a small scale governs, a more "
+            f"step{where}. Try a non-centred form for any latent whose scale can be small, a more "
             "informative prior, or a density without jumps."
         )
     if shortfalls:

@@ -60,7 +60,8 @@ def fit(
 
     Args:
         key: A JAX key or an integer. The draws depend on it alone.
-        model: A NumPyro model. Bind any keyword of its own that clashes with `functools.partial`.
+        model: A NumPyro model. If one of its keywords clashes with an option of `fit`, bind that
+            keyword with `functools.partial`.
         chains: How many chains to run at once.
         ess: The effective sample size to reach.
         max_draws: The most draws to keep, over all chains.

@@ -34,7 +34,10 @@ class State(NamedTuple):
 
 
 class Block(NamedTuple):
-    """What to do. The arrays after `count` have a row for each transition, and spare rows."""
+    """The settings and random numbers for `count` transitions.
+
+    The other arrays have a row for each transition, and are padded to a fixed length.
+    """
 
     count: Any
     depths: Any  # the most doublings

@@ -72,7 +72,10 @@ class Window:
         return _scales(self._variances(), old)
 
     def pooled(self, old: Metric) -> Metric:
-        """One metric for all chains. Each is centred by itself, as they may be in several modes."""
+        """Estimate one metric from all chains.
+
+        Each chain is centred on its own mean, since they may be in different modes.
+        """
         k, chains = self._dense, self._sums.shape[1]
         means = self._sums[..., :k] / self.count
         moments = self._products / self.count - np.einsum("aci,acj->aij", means, means)
@@ -97,7 +100,10 @@ def distance(first: Metric, second: Metric) -> float:
 
 
 def _scales(variances: np.ndarray, old: np.ndarray) -> np.ndarray:
-    """A coordinate that has not moved, or whose gradient has not, keeps its old scale."""
+    """Return sqrt(sd(x) / sd(g)) for each coordinate, within a bounded factor of its old scale.
+
+    A coordinate that has not moved, or whose gradient has not, keeps its old scale.
+    """
     with np.errstate(all="ignore"):
         new = np.clip(
             (variances[0] / variances[1]) ** 0.25, old / _LARGEST_CHANGE, old * _LARGEST_CHANGE

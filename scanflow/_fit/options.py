@@ -55,7 +55,10 @@ def check(model: Callable, chains: int, ess: float, max_draws: int) -> None:
 
 
 def veto(init: object, name: str, method: Method) -> str | None:
-    """Whitening would lose a site's starting values, since nothing computes its inverse."""
+    """Give the planner a reason not to whiten a site that `init` has values for, or else None.
+
+    Whitening would lose those starting values, since nothing computes its inverse.
+    """
     is_given = method == "whiten" and isinstance(init, Mapping) and name in init
     return "`init` gives its starting values" if is_given else None
 

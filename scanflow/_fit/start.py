@@ -64,7 +64,7 @@ def survey(target: Target, init: Sequence[Values]) -> Survey:
     for given in init:
         parts, spreads, masks = program(given)
         for own, name in names.items():
-            # The weights of a Student t site are no part of the model as written.
+            # `parts` lacks a Student t site's weights, since the model as written has none.
             if own in parts and name in packed and not packed[name].all():
                 parts[own] = parts[own][packed[name]]
             if name in given and own in parts and not target.info.sites[name].axes:

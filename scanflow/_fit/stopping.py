@@ -15,13 +15,15 @@ from scanflow._posterior.convergence import Shortfall
 
 # The step size of each attempt, as a share of the tuned one.
 _STEP_FACTORS = (1.0, 0.5, 0.2)
-FIRST_DRAWS = 100  # of each chain, at least, before the first check
-_LEG = 50  # divergences are looked for at fixed points, since the sampler's blocks depend on timing
+FIRST_DRAWS = 100  # the fewest draws of each chain before the first check
+# Divergences are checked after every `_LEG` draws. The sampler's own blocks depend on timing, so
+# checking after each of those would make a fit irreproducible.
+_LEG = 50
 
 
 class Rule(NamedTuple):
     ess: float
-    most: int  # draws of each chain
+    most: int  # the most draws of each chain
     masked: Mapping[str, np.ndarray]  # the entries that do not count
 
 

@@ -32,7 +32,7 @@ class Target:
     """
 
     def __init__(self, model: Model, info: ModelInfo, plan: Acceleration | None) -> None:
-        """`plan` is given if the model is accelerated, and saves a trace to find the shapes."""
+        """`plan` is the model's acceleration, if any. It gives the shapes without another trace."""
         self.seeded, self.info = partial(seeded_if_needed, model, 0), info
         if plan is None or info.accelerated_models > 1:  # a wrapper may rename the sites
             plan = Acceleration()

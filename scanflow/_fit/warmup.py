@@ -18,13 +18,15 @@ from scanflow._posterior.convergence import r_hat
 # The lengths of the windows. The short ones have shallow trees, as their metrics are still poor.
 _ALONE, _POOLED_SHORT, _POOLED, _TUNING = (4, 4, 8), (6, 10), (20, 25, 50, 100, 200), 16
 _ALONE_DEPTH, _SHORT_DEPTH = 4, 5
-# A chain goes on alone while a window lowers its energy by this many standard deviations.
+# The chains keep adapting separately while a window lowers the energy of any of them by this many
+# standard deviations.
 _FALLING, _MOST_EXTRA_WINDOWS = 10.0, 20
 _SETTLED_SCALE, _SETTLED_R_HAT = 2.0, 1.2
-_LONG_TREE = 32  # leapfrog steps
-_MIRRORED = 0.15  # an autocorrelation; noise can lift a negative one this far
-_SHORTEST_PATH = 2.3  # in standard deviations
-_NEGLIGIBLE = 10.0  # a log ratio of two modes' masses
+_LONG_TREE = 32  # leapfrog steps; trees this long call for more draws to estimate the metric
+# Draws count as mirrored if their lag-1 autocorrelation is below this, which allows for noise.
+_MIRRORED = 0.15
+_SHORTEST_PATH = 2.3  # a depth limit must allow trajectories of this many standard deviations
+_NEGLIGIBLE = 10.0  # a mode is negligible if its log mass is this far below the best mode's
 
 SHORTEST = sum(_ALONE + _POOLED_SHORT) + _POOLED[0] + _TUNING
 
@@ -33,7 +35,7 @@ class Warmup:
     """Adapts a sampler in place. After divergences, the last two stages are run again."""
 
     def __init__(self, sampler: Sampler, widths: np.ndarray) -> None:
-        """`widths` bounds the first scales."""
+        """`widths` holds an upper bound on the initial scale of each coordinate."""
         self._sampler, self._dense = sampler, sampler.target.layout.dense
         # With these scales, the first step moves each coordinate by about one unit at most.
         self._scales = np.minimum(widths, (np.abs(sampler.state.gradient) + 1e-30) ** -0.5)

@@ -25,7 +25,10 @@ _programs: OrderedDict[Hashable, Any] = OrderedDict()
 
 
 def compiled(fn: Callable[[], T]) -> T:
-    """`fn()`, which may return any objects with arrays in them. Under `jit` it is just a call."""
+    """Run `fn()` as one cached program, or just call it if that happens under `jit`.
+
+    It may return any objects with arrays in them.
+    """
     if jax_internals.is_staging():
         return fn()
     jaxpr, template = trace_arrays(fn)

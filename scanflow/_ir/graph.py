@@ -57,7 +57,7 @@ class Node:
     position: int
     inputs: list[Var]
     outputs: list[Var]
-    # A quicker way to the same results, which `bind` takes.
+    # A faster function with the same results. If it is set, `bind` calls it instead.
     shortcut: Callable[..., Sequence[Array]] | None = field(default=None, repr=False)
 
     @property
@@ -70,7 +70,7 @@ class Node:
 
     @property
     def place(self) -> str:
-        """Where the user wrote it, for a message."""
+        """The words " at file:line" for a message, or "" if no line of the user's made the node."""
         line = jax_internals.source_line(self.eqn)
         return f" at {line}" if line else ""
 
@@ -79,12 +79,12 @@ class Node:
         return trait in self._traits[0][1]
 
     def without(self, trait: Trait) -> list[str]:
-        """The primitives that it runs, those in its bodies included, that lack a trait."""
+        """The primitives in the node and its bodies that lack a trait."""
         return [name for name, traits in self._traits if trait not in traits]
 
     @property
     def unknown(self) -> list[str]:
-        """The primitives that it runs, those in its bodies included, that have no traits at all."""
+        """The primitives in the node and its bodies that have no traits at all."""
         return [name for name, traits in self._traits if not traits]
 
     @cached_property
@@ -100,7 +100,7 @@ class Node:
 
     @cached_property
     def is_costly(self) -> bool:
-        """Whether it is worth keeping once computed, unlike work that XLA fuses."""
+        """Whether its results are worth storing, because XLA cannot fuse it with their uses."""
         return bool(self.without(Trait.FUSES))
 
     @cached_property

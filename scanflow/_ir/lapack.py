@@ -1,8 +1,8 @@
-"""Keeping LAPACK's calls on the thread that makes them.
+"""Splitting large batches of LAPACK calls, so that parallel MCMC chains cannot deadlock.
 
-jaxlib hands a large batch of matrices to XLA's pool of threads, and blocks until that is done. The
-caller may be a thread of that pool itself, so with as many such calls at once as there are cores,
-as under parallel chains, they all wait for ever. A batch of less work is never handed over.
+jaxlib hands a large batch of matrices to XLA's thread pool, and blocks until it is done. The caller
+may itself be a thread of that pool. So if there are as many such calls at once as there are cores,
+they all wait for ever. A smaller batch runs on the calling thread, which is safe.
 """
 
 import math
@@ -33,20 +33,20 @@ def most_at_once(operands: Sequence[Shaped], is_solve: bool) -> int | None:
 
 
 def is_on_one_cpu() -> bool:
-    """Whether the arrays being traced are whole on a CPU, so that dividing them gathers nothing."""
+    """Whether the arrays being traced are unsharded and on a CPU, so splitting them is cheap."""
     is_whole = jax.device_count() == 1 or jax.sharding.get_abstract_mesh().are_all_axes_manual
     return is_whole and platform() == "cpu"
 
 
 def batch_limit(eqn: Equation) -> int | None:
-    """`most_at_once` for any equation."""
+    """Apply `most_at_once` to an equation. It is None for all but matrix routines on a CPU."""
     if Trait.MATRIX not in traits_of(eqn) or platform() != "cpu":
         return None
     return most_at_once([Var(x.aval) for x in eqn.invars], eqn.primitive.name == "triangular_solve")
 
 
 def in_batches(fn: Callable[..., Any], operands: Sequence[Array], most: int | None) -> Any:
-    """`fn(*operands)`, for `most` matrices at a time."""
+    """Compute `fn(*operands)` for `most` matrices at a time, or for all at once if it is None."""
     if most is None:
         return fn(*operands)
     batch = operands[0].shape[:-2]

@@ -26,7 +26,10 @@ _MULTIPLICATIVE = frozenset(
 
 
 class Reads(NamedTuple):
-    """The sources of a value. One with both kinds, as after a `cond`, is of neither kind."""
+    """The sources that a value is affine in, and those that it is exponential in.
+
+    A value that has both, as it may after a `cond`, is neither affine nor exponential.
+    """
 
     affine: Sources = frozenset()
     exponential: Sources = frozenset()

@@ -14,7 +14,7 @@ from scanflow._ir.traits import Trait
 from scanflow._types import Array
 
 # A mark labels the predicate of an exit or a branch, a site's value or gaps, the data that a site
-# returns, or an end of `bracketed`.
+# returns, or the beginning or end of a `bracketed` block.
 Role = Literal["exit", "branch", "site", "data", "begin", "end"]
 
 

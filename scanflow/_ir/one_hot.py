@@ -35,7 +35,7 @@ class _Place(NamedTuple):
 
     starts: dict[int, Array]  # by axis
     window: Shape
-    drops: bool  # if it is out of bounds; otherwise it is clipped
+    drops: bool  # whether an index out of bounds is dropped, rather than clipped
     update: Array | None
 
 
@@ -63,7 +63,7 @@ def by_one_hot(node: Node, inputs: Sequence[Array]) -> list[Array] | None:
 
 
 def _place(node: Node, inputs: Sequence[Array]) -> _Place | None:
-    """None if a gather or a scatter has several places."""
+    """Return the place that the node indexes, or None if a gather or a scatter has several."""
     params, modes = node.eqn.params, lax.GatherScatterMode
     if node.name == "dynamic_slice":
         return _Place(dict(enumerate(inputs[1:])), params["slice_sizes"], False, None)

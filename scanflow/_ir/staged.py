@@ -1,4 +1,4 @@
-"""A function traced once, as a structure and the numbers that it holds.
+"""Tracing a function once, with all the data that it closes over lifted to arguments.
 
 JAX makes a closed-over array a constant of the jaxpr, and a closed-over scalar, such as `y[0]` or
 `y.mean()`, a literal in one of its equations. Here both become *arguments*, so the program that is
@@ -45,7 +45,7 @@ class Staged:
             x if isinstance(x, jax.Array) else np.asarray(x, Var(var.aval).dtype)
             for var, x in zip(jaxpr.constvars, constants, strict=True)
         ]
-        self._places: dict[Hashable, int] = {}  # of the lifted numbers among the arguments
+        self._places: dict[Hashable, int] = {}  # each lifted number's index in `arguments`
         self._holders: set[int] = set()  # the `id` of each equation whose bodies change
         placed = (x.sharding for x in self.arguments if isinstance(x, jax.Array))
         self._is_sharded = any(len(x.device_set) > 1 for x in placed)
@@ -59,7 +59,7 @@ class Staged:
         return kept(self._structure and (use, self._structure), compile_)
 
     def compiled(self, options: dict[str, Any], rows: int | None = None) -> Callable[..., Any]:
-        """Return the function as a kept program, which gives NumPy arrays.
+        """Return the function as a cached program, which gives NumPy arrays.
 
         With `rows`, it maps over the leading axis of its arguments, which may be up to that long.
         Several threads may call it at once.
@@ -93,11 +93,14 @@ class Staged:
         return call
 
     def unflatten(self, leaves: Sequence[Tensor]) -> PyTree:
-        """Give flat results the structure of `self.result`, whose names a program does not hold."""
+        """Give flat results the structure of `self.result`.
+
+        A cached program returns flat lists, since it may serve models with other site names.
+        """
         return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
 
     def bind(self, arguments: Sequence[Array]) -> Callable[..., PyTree]:
-        """Return the function with these in the place of `self.arguments`.
+        """Return the function, with `arguments` in the place of `self.arguments`.
 
         What depends on them alone is computed here, outside any loop that calls the function.
         """
@@ -205,7 +208,7 @@ def padded(array: np.ndarray, length: int, axis: int = 0) -> np.ndarray:
 
 
 def _identity(value: Any) -> Hashable:
-    """What tells a number or an array that should be lifted from the others, or else None."""
+    """Return a key that identifies a value to lift to an argument, or None to leave it in place."""
     if jax_internals.is_tracer(value) or (isinstance(value, jax.Array) and is_key(value)):
         return None
     array = np.asarray(value)
@@ -214,7 +217,7 @@ def _identity(value: Any) -> Hashable:
 
 
 def _can_rebuild(eqn: Equation) -> bool:
-    """Whether an equation can be traced again around other numbers. Any other keeps its own."""
+    """Whether an equation can be traced again with the numbers in its bodies as arguments."""
     if eqn.primitive.name == "while":  # `vmap` can give it a predicate that `lax` would refuse
         return not eqn.params["cond_jaxpr"].out_avals[0].shape
     return eqn.primitive.name in {"scan", "cond", "custom_linear_solve", *_CALLS}

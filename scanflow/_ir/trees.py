@@ -139,7 +139,7 @@ def extend_to(mask: Tensor, rank: int) -> Array:
 
 
 def where(mask: ArrayLike, first: ArrayLike, second: ArrayLike) -> Array:
-    """`jnp.where`, which on explicit mesh axes would want all three to be sharded alike."""
+    """`jnp.where`, after sharding all three operands alike, as explicit mesh axes require."""
     arrays: list = [mask, first, second]
     if any(map(is_explicitly_sharded, arrays)):
         like = jax.typeof(add_up(jnp.zeros_like(x, bool) for x in arrays))

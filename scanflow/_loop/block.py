@@ -49,7 +49,7 @@ def _in_short_inner_products(nodes: Iterable[Node]) -> set[Var]:
 
 
 def _is_worth_storing(primitive: jax_internals.Primitive, *_: object, **__: object) -> bool:
-    """The policy for the backward pass of a step, which recomputes masks, gates and arithmetic."""
+    """A checkpoint policy under which masks, gates and arithmetic are recomputed, not stored."""
     return not is_arithmetic(primitive.name)
 
 
@@ -225,10 +225,11 @@ class Block:
         return finals
 
     def _updates_in_carry(self, leaves: list[Leaf], needed: list[Var]) -> dict[Var, Var]:
-        """The updates that `needed` can read off the next step's carry, each with its leaf's input.
+        """Find the updates that `needed` can take from the stacked carry, shifted by one step.
 
-        A frozen leaf is `where(live, guard(update), old)`. It equals the update wherever that
-        guard's group is live, so it serves if nothing but that group reads the update.
+        The result maps each such update to its leaf's `old`. A frozen leaf is `where(live,
+        guard(update), old)`. It equals the update wherever that guard's group is live, so it can
+        replace the update if nothing but that group reads it.
         """
         found = {}
         for leaf in (x for x in leaves if x.new.node and x.new.node.name == "select_n"):
@@ -276,9 +277,10 @@ class Block:
         return self._scan(body, carry, dict(self._stacked), recomputes)
 
     def _scan(self, body: Callable, init: Values, rows: Any, recomputes: bool) -> Any:
-        """With `recomputes`, the backward pass repeats the cheap operations of a guarded step.
+        """Run `lax.scan`. With `recomputes`, the backward pass repeats the step's cheap operations.
 
-        It would otherwise store each broadcast of a mask, and a gated matrix once for every step.
+        For a guarded step it would otherwise store each broadcast of a mask, and a gated matrix
+        once for every step.
         """
         if recomputes:
             body = jax.checkpoint(body, prevent_cse=False, policy=_is_worth_storing)

@@ -146,7 +146,10 @@ def _with_zeros(tangents: Values, primals: Mapping[Var, Array]) -> Values:
 
 
 class _HasTangent(Analysis[bool]):
-    """A tangent that is known to be zero is left out, since it could meet an infinite slope."""
+    """Finds the values that may have a non-zero tangent.
+
+    The other tangents must be left out, since zero times an infinite slope would be NaN.
+    """
 
     def transfer(self, graph: Graph, node: Node, facts: list[bool | None]) -> list[bool | None]:
         return [(is_float(var) and node.name != "stop_gradient") or None for var in node.outputs]
@@ -173,7 +176,10 @@ def _moving(step: _Step, sources: Iterable[Var], across_steps: bool = True) -> s
 def _linearised(
     step: _Step, updates: Mapping[Var, Var], fixed: Values, rows: Values
 ) -> tuple[Callable[[Values, Values], Values], Values]:
-    """J as a function of a tangent and one step's coefficients, and those of all steps."""
+    """Return a function that applies J, and the coefficients of J at all steps.
+
+    The function takes the carry's tangent and one step's coefficients.
+    """
 
     def traced() -> tuple[Values, ...]:
         inputs = {var: new_input(var.aval) for var in [*fixed, *rows]}

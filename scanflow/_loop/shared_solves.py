@@ -81,7 +81,7 @@ def _inverse(triangle: Array) -> Array:
 
 
 def _refined(rows: Array, triangle: Array, inverse: Array, *, lower: bool) -> Array:
-    """The x for which `x @ triangle` is `rows`."""
+    """Solve `x @ triangle = rows` by a product with `inverse` and one step of refinement."""
     columns, triangle, inverse = rows.mT, triangle.mT, inverse.mT  # the long axis is quicker last
     first = _times(inverse, columns)
     correction = _times(inverse, columns - _times(triangle, first))
@@ -97,7 +97,7 @@ def _refined(rows: Array, triangle: Array, inverse: Array, *, lower: bool) -> Ar
 
 
 def _batch(args: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:
-    """Lanes that share the matrix become more rows."""
+    """The batching rule. If all lanes share the matrix, their rows are joined into one solve."""
     if any(axis is not None for axis in axes[1:]):
         return _solve_p.bind(*jax.vmap(lambda *own: own, tuple(axes))(*args), **params), 0
     rows = jnp.moveaxis(args[0], axes[0], -3)

@@ -22,7 +22,11 @@ from scanflow._types import Array
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """`is_past` is the value of a fixed input of the step, by which that input is recognised."""
+    """The `length` steps from `origin` on.
+
+    `is_past` is the initial value of the step's input that says whether a step lies before the
+    origin. `run_window` finds that input by the identity of this array.
+    """
 
     origin: Array
     length: int
@@ -30,7 +34,7 @@ class Window:
 
 
 def run_window(loop: Loop, args: LoopArgs, window: Window) -> Evaluated:
-    """The results of the steps in the window, and zeros at all others. The loop runs forwards."""
+    """Run a forward loop, and return its results in the window, with zeros at all other steps."""
     fixed = {var: True if x is window.is_past else x for var, x in loop.fixed_values(args).items()}
 
     def step(carry: dict[Var, Array], xs: tuple) -> tuple[dict[Var, Array], None]:

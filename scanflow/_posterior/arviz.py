@@ -236,7 +236,7 @@ def _wanted_names(site: SiteInfo, shape: Shape) -> list[str | None]:
 
 
 def _name_status_axes(wanted: dict[str, tuple[Shape, list[str | None]]]) -> None:
-    """The status sites of a named loop have the axes of the sites in it."""
+    """Name the axes of a named loop's status sites after those of the sites inside the loop."""
     for shape, names in list(wanted.values()):
         for axis, loop in enumerate(names):
             for field in ("active", "steps", "code"):

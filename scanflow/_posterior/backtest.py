@@ -41,7 +41,7 @@ def backtest(
     horizon: int,
     refit: Callable[[Key, Callable], Contents],
 ) -> Backtest:
-    """`refit` fits another model to the posterior's arguments."""
+    """Implement `Posterior.backtest`. `refit` fits a given model to the posterior's arguments."""
     filtering, contents = posterior._filtering, posterior._contents
     times, length = _time_axes(filtering.info)
     if not (isinstance(start, Integral) and 0 < start < length):
@@ -114,7 +114,10 @@ def backtest(
 
 
 def _time_axes(info: ModelInfo) -> tuple[dict[str, int], int]:
-    """The axis of time in each observed site and factor of the model's loop, and its length."""
+    """Return the time axis of each observed site and factor in a loop, and that loop's length.
+
+    This raises unless they are all in one forward loop.
+    """
     scored = info.of_kind("observed", "factor")
     series = {name: site for name, site in scored.items() if site.times}
     if not any(site.kind == "observed" for site in series.values()):

@@ -36,9 +36,10 @@ def over_draws(
 ) -> Sites:
     """Apply a function to each of `count` draws, with a key for each, and raise if it sets a flag.
 
-    A draw gets the next of the `attempts` for as long as its accuracy falls short. The results are
-    masked arrays with the draws first. Dead entries are masked, and in float arrays they also hold
-    NaN. If the work takes long, a progress bar shows the `label`. `options` are XLA's.
+    `attempts` holds versions of that function with more and more particles. A draw moves on to the
+    next one for as long as its accuracy falls short. The results are masked arrays with the draws
+    first. Dead entries are masked, and in float arrays they also hold NaN. If the work takes long,
+    a progress bar shows the `label`. `options` are passed to XLA's compiler.
     """
     numbers = np.arange(count, dtype="uint32")
 
@@ -56,7 +57,7 @@ def over_draws(
     like = staged(0).result
     results = {name: jax.tree.map(allocate, entries.value) for name, entries in like.sites.items()}
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like))
-    # It does not depend on the number of draws, so one program serves every fit.
+    # The batch size does not depend on the number of draws, so one program serves every fit.
     batch = int(np.clip(tuning().batch_bytes // max(size, 1), 1, _MOST_DRAWS))
     program = cache(lambda level: staged(level).compiled(options, batch))
     # Programs that communicate between devices could deadlock if they ran at once.

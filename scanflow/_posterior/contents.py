@@ -15,10 +15,10 @@ class Contents(NamedTuple):
     draws: dict[str, np.ndarray]
     size: int  # the number of draws, over all chains
     chains: int
-    statistics: dict[str, Any]  # the sampler's, by chain
+    statistics: dict[str, Any]  # the sampler's statistics, with the chains first
     diagnostics: dict[str, Any] | None = None  # the fields that `fit` recorded
 
     @property
     def ancestors(self) -> np.ndarray:
-        """A number for each draw, which the copies that `update` has made of one draw share."""
+        """For each draw, the index of the MCMC draw of which `update` has made it a copy."""
         return np.ravel(self.statistics.get(ANCESTOR, np.arange(self.size))).astype(int)

@@ -19,7 +19,7 @@ from scanflow._trace.model_info import ModelInfo
 
 ESS = 400
 OUTER_R_HAT, INNER_R_HAT = 1.01, 1.05
-FEWEST_DRAWS = 4  # in a chain
+FEWEST_DRAWS = 4  # per chain
 _BATCH = 2**17  # how many numbers are ranked at once
 
 
@@ -113,7 +113,7 @@ def shortfalls(
     ess: float,
     inside_loops: bool,
 ) -> Iterator[Shortfall]:
-    """Yield those among the latents outside loops, or else among those inside.
+    """Yield a `Shortfall` for each unconverged latent, among those inside or outside loops.
 
     The entries that are `masked` do not count: their density is flat, so they cannot converge.
     """

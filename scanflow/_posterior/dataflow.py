@@ -1,11 +1,11 @@
 """Which data and latents each entry's distribution reads, found element by element from the graph.
 
-Three answers rest on it. Leaving out an entry is exact only if no distribution reads it. Leaving
-out a person needs the latents that are that person's alone. A backtest beyond one step must feed
-its own draws forward, and not the real data.
+Three checks use it. Leaving out an entry is exact only if no distribution reads that entry. Leaving
+out a person requires knowing which latents belong to that person alone. And a backtest beyond one
+step must feed its own draws forward, not the real data.
 
 Testing data for gaps does not count as reading them, and neither does a summary such as their mean.
-Of what NumPy computes from them before JAX sees them, only a lagged copy is recognised.
+If NumPy computes an array from the data before JAX sees it, only a lagged copy is recognised.
 """
 
 from collections.abc import Callable, Mapping
@@ -43,12 +43,15 @@ Rule = Callable[[Owners], Owners | None]
 
 class _Site(NamedTuple):
     value: Traced
-    law: Traced  # for each coordinate, what its distribution reads
-    live: Traced  # likewise, whether it is reached
+    law: Traced  # for each coordinate, a value that reads whatever its distribution reads
+    live: Traced  # for each coordinate, whether it is reached
 
 
 class _Copy(NamedTuple):
-    """Elements of an array that hold these coordinates of a site's data; None if unknown."""
+    """Says that the `elements` of the array `root` hold these `coordinates` of a site's data.
+
+    Both are flat indices. `coordinates` is None if the correspondence is unknown.
+    """
 
     root: Var
     site: str
@@ -63,7 +66,11 @@ class _MarkData(StepHandler):
 
 
 class _Reads(Independence):
-    """`rules` say what becomes of the owners at a mark of each role. Any other passes them on."""
+    """An `Independence` analysis in which `rules` transform the owners at marks, by role.
+
+    A mark without a rule passes the owners on. If there are any rules, tests for gaps and summaries
+    of the data do not count as reads.
+    """
 
     def __init__(self, graph: Graph, **rules: Rule) -> None:
         super().__init__()
@@ -78,7 +85,7 @@ class _Reads(Independence):
 
 
 class _Copies(_Reads):
-    """Follows values alone, and not the predicates that select among them."""
+    """Follows the values that a `select` copies, and ignores the predicate that chooses them."""
 
     def transfer(self, graph: Graph, node: Node, facts: list[Owners | None]) -> list[Owners | None]:
         return super().transfer(
@@ -87,7 +94,7 @@ class _Copies(_Reads):
 
 
 class _RawData(Tracking):
-    """Follows data step by step, which the analyses above cannot do through a recurrence."""
+    """Tracks data at run time, step by step. A static analysis merges the steps of a loop."""
 
     def __init__(self, graph: Graph) -> None:
         self._summaries = summaries(graph)
@@ -135,7 +142,7 @@ class Dataflow:
             self._graph, (self._latents, self._sites) = stage(run)
 
     def _read(self, analysis: Independence, sources: Mapping, field: str) -> dict[str, Owners]:
-        """The owners of one field, for the sites that read any source."""
+        """Return the owners of one field of `_Site`, for each site in which it reads any source."""
         targets = [getattr(site, field) for site in self._sites.values()]
         pairs = zip(self._sites, analysis.run(self._graph, sources, targets), strict=True)
         return {name: x for name, x in pairs if x is not None and (x != NOBODY).any()}
@@ -167,7 +174,10 @@ class Dataflow:
         return copies
 
     def _data(self, owners: Mapping[str, Owners] | None = None) -> dict[Var, Owners]:
-        """The elements that hold data, with the `owners` of their entries, or else with 0."""
+        """Return the owners of the arrays that hold data, as the sources of an analysis.
+
+        Each element gets the owner that `owners` gives to its site's entry, or 0 without `owners`.
+        """
         sources: dict[Var, Owners] = {}
         for root, name, elements, coordinates in self._copies:
             if owners is None or name in owners:
@@ -239,7 +249,7 @@ class Dataflow:
         return [name for name, x in zip(names, found, strict=True) if np.any(x)]
 
     def people_through(self, latents: Mapping[str, Owners], unit: str) -> dict[str, Owners]:
-        """The person of each observed entry, for a long table whose rows index these latents."""
+        """Find whose each observed entry is, in a long table whose rows index these latents."""
         sources = {self._latents[name]: x for name, x in latents.items()}
         people = {}
         for name, owners in self._read(_Reads(self._graph), sources, "law").items():

@@ -24,14 +24,15 @@ def checked_draws(
     """Check the draws' names and shapes, and return those that the model needs and their number."""
     for name in (name for name, site in info.of_kind("observed").items() if site.is_unset):
         raise ValueError(
-            f"site '{name}' is conditioned on a series shorter than its loop, so some of it is no "
-            "data. Fit the span of the data, and give `forecast` the longer one."
+            f"site '{name}' is conditioned on a series shorter than its loop, so its last steps "
+            "have no data. Fit only the span of the data, and give `forecast` the longer span."
         )
     if missing := [n for n, x in info.latents.items() if n not in draws and x.choices is None]:
         raise ValueError(
             f"the draws lack the latent {', '.join(map(repr, missing))}, which is neither summed "
             "nor integrated out. Pass all of `get_samples()`, and the model that was fitted. "
-            "Coordinates do not stand for their site; `Predictive` turns them into it."
+            "Draws of `_white` or `_packed` coordinates are not enough; `Predictive` turns them "
+            "into draws of their site."
         )
     found = {}
     for name, site in info.sites.items():

@@ -82,9 +82,9 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult
     flags.update(causes)
     for name, entries in reading_padding.items():
         flags.add(
-            f"site '{name}': the law of {{entry}}, which is drawn, reads padding. Carry the value "
-            "that numpyro.sample or sf.observe returns in place of the data, and give every "
-            "covariate a value wherever the new run can reach.",
+            f"site '{name}': the distribution of {{entry}}, which is drawn, reads padding. Carry "
+            "the value that numpyro.sample or sf.observe returns in place of the data, and give "
+            "every covariate a value wherever the new run can reach.",
             entries,
         )
     flags.update(effects)
@@ -157,10 +157,10 @@ def _outcome(
     for name, old in past.items():
         is_changed = ~has_same_distribution(trace[name], old) if name in trace else True
         effects.add(
-            f"site '{name}': the new run changes the law of {{entry}}, which was fitted, or no "
-            "longer reaches it, so it rewrites the past. Keep the old part of every argument as it "
-            "was, and carry the site's value in place of the data. To ask about another past, use "
-            "`what_if`.",
+            f"site '{name}': the new run changes the distribution of {{entry}}, which was fitted, "
+            "or no longer reaches it, so it rewrites the past. Keep the old part of every argument "
+            "as it was, and carry the site's value in place of the data. To ask about another "
+            "past, use `what_if`.",
             old.is_scored & is_changed,
         )
     effects.update(flags)

@@ -31,10 +31,10 @@ class Kept(NamedTuple):
     """What a site held in the fit. The masks have the shape of the value."""
 
     value: Array
-    where: Tensor | None  # the coordinates that were live and scored; None for all
+    where: Tensor | None  # the coordinates that were live and scored, or None if all were
     gaps: Mask | None = None  # those that were reached and had no data
     masked: Mask | None = None  # those that were reached under `handlers.mask`
-    shocks: Array | None = None  # to keep in place of the values, wherever they are not NaN
+    shocks: Array | None = None  # if given, these are kept instead of the values, except at NaN
 
 
 class _Pending(NamedTuple):
@@ -146,7 +146,7 @@ class Keep(StepHandler):
 
 
 def _with_shocks(fn: Distribution, old: Array, shocks: Array) -> Array:
-    """The value that these shocks give. It is exactly the old one unless the law has changed."""
+    """Return the value that these shocks give: exactly `old`, unless `fn` has changed."""
     if (form := location_scale(fn)) is None:
         return old
     implied, rounding = form.to_shocks(old)

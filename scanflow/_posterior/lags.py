@@ -10,13 +10,13 @@ from collections.abc import Iterator
 import numpy as np
 
 _LONGEST = 400
-_CONVINCING = 24  # bits: the chance of so long a match is then below one in ten million
+_CONVINCING = 24  # bits of information; such a match has a chance below one in ten million
 
 
 def lagged_copies(
     array: np.ndarray, data: np.ndarray, time: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each column of `array` that repeats `data` some steps later, as two arrays of flat indices.
+    """Yield two arrays of flat indices for each column of `array` that is a lagged `data`.
 
     The first holds elements of `array`, and the second the elements of `data` that they repeat. A
     column has the shape of the data, and `array` may have one more axis.
@@ -39,12 +39,15 @@ def lagged_copies(
 
 
 def _repeats(copy: np.ndarray, data: np.ndarray) -> bool:
-    """A copy may have filled in the gaps."""
+    """Whether `copy` equals `data`, except at the gaps, which a copy may have filled in."""
     return bool(((copy == data) | np.isnan(data)).all())
 
 
 def _is_convincing(series: np.ndarray) -> bool:
-    """Whether a match of these values is no accident. One of a straight line could be a clock."""
+    """Whether the series is informative enough that a match cannot be a coincidence.
+
+    A straight line never is, since the matching array could just be a time index.
+    """
     seen = series[~np.isnan(series)]
     _, counts = np.unique(seen, return_counts=True)
     bits = -(counts * np.log2(counts / max(len(seen), 1))).sum()

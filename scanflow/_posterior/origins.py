@@ -51,7 +51,7 @@ class Cut(StepHandler):
 
 
 class _KeepBefore(Keep):
-    """Keeps all entries before a window of the loop around these sites, and draws those in it."""
+    """In the loop around `sites`, keeps the entries before a window and draws those in it."""
 
     def __init__(self, past: Mapping[str, Past], sites: Collection[str], window: Window) -> None:
         super().__init__({name: x.kept for name, x in past.items()}, is_forecast=True)
@@ -74,7 +74,7 @@ def _outer_loop(past: Past) -> Hashable:
 
 
 class Ahead:
-    """For one draw, the next steps from each origin, as `(origins, horizon, *batch)`."""
+    """A function of one draw that forecasts from each origin, as `(origins, horizon, *batch)`."""
 
     def __init__(
         self,
@@ -124,7 +124,10 @@ class Ahead:
     def _paths(
         self, parts: list[Part], draw: Draw, key: Key, setting: Setting, shape: Shape = ()
     ) -> tuple[Draw, Results]:
-        """The parts' latents, with the `shape` of the origins in front, and any filter's errors."""
+        """Draw the parts' latents, and return them with the error estimates of any particle filter.
+
+        Each path has the `shape` of the origins in front.
+        """
         filtering, paths, errors = self._filtering, Draw(), Results()
         for part in parts:
             own = setting if shape or not part.by_particles else setting._replace(origins=ALL_STEPS)

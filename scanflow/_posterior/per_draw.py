@@ -166,7 +166,7 @@ def sample(fit: Fit, key: Key, draw: Draw) -> DrawResult:
 
 
 def observed(fit: Fit, whole: Container[str], key: Key, draw: Draw) -> DrawResult:
-    """The data. The sites in `whole` have them as they were given, at dead entries too."""
+    """The observed values. The sites in `whole` are left unmasked, even at dead entries."""
     trace, flags = fit.trace(key, draw)
     data = {name: entries(site) for name, site in trace.items() if is_data(site)}
     for name in (name for name in data if name in whole):

@@ -36,9 +36,10 @@ def given_the_past(
     is_draw: bool = False,
     setting: Setting = Setting(),  # noqa: B008  (a tuple)
 ) -> list[PerDraw]:
-    """A function of one draw for each effort that a particle filter may need.
+    """Return the attempts for `over_draws` that give each entry's term, or draw, given the past.
 
-    If the setting has one origin, the results also hold the paths that the filter draws for it.
+    There is one for each effort that a particle filter may need. If the setting has one origin, the
+    results also hold the paths that the filter draws for it.
     """
     if is_draw:
         setting = setting._replace(around=_with_samplers)
@@ -56,7 +57,10 @@ def given_the_past(
 
 
 def terms_and_draws(filtering: Filtering) -> list[PerDraw]:
-    """Both results given the past, keyed by `(is_draw, site)`, from one run of each filter."""
+    """Like `given_the_past`, but with both terms and draws from one run of each particle filter.
+
+    The results are keyed by `(is_draw, site)`.
+    """
 
     def one(effort: Effort, key: Key, draw: Draw) -> DrawResult:
         setting = Setting(effort, around=_with_samplers)
@@ -72,10 +76,15 @@ def terms_and_draws(filtering: Filtering) -> list[PerDraw]:
 
 
 def given_the_others(fit: Fit, is_draw: bool, key: Key, draw: Draw) -> DrawResult:
-    """The latents that have draws are held at them. No density may read another entry's data."""
+    """Return each entry's term, or a draw of it, given all the other entries.
+
+    The latents that have draws are held at them. The caller must have checked that no density reads
+    another entry's data.
+    """
     goal, info = MARGINALISED, fit.hidden.info
     if info.has_marginalised_sites and any(x + WEIGHT in draw for x in info.of_kind("observed")):
-        # An observation's weight was inferred from it, and would foretell an outlier.
+        # A Student t site's mixing weight was inferred from the very entry that is left out, and
+        # would give an outlier away. So condition on a draw of the states instead.
         states_key, key = jax.random.split(key)
         paths = fit.hidden_paths(states_key, fit.given(draw, key))
         goal, draw = AS_WRITTEN, draw | {n: x for n, x in paths.items() if n not in info.latents}

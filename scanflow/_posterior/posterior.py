@@ -93,7 +93,8 @@ class Posterior:
         self._info = ModelInfo(whole, per_draw.MARGINALISED)
         sampled = (name for name, site in self._info.latents.items() if site.choices is None)
         if isinstance(model, Accelerated) and not set(sampled) <= set(draws):
-            # Draws of the model as written hold a series itself, and not its weights or last state.
+            # These draws come from the unaccelerated model. They hold a series itself, and not the
+            # mixing weights or the last state that the accelerated one samples.
             model = model.given(draws)
             whole = partial(on_whole_data, model, *args, **kwargs)
             self._info = ModelInfo(whole, per_draw.MARGINALISED)
@@ -114,7 +115,7 @@ class Posterior:
 
     @cached_property
     def _info(self) -> ModelInfo:
-        """An unpickled posterior traces its model again when it is first used."""
+        """The model's sites. An unpickled posterior has none yet, and traces them on first use."""
         return ModelInfo(self._bound_model, per_draw.MARGINALISED)
 
     @property
@@ -151,7 +152,7 @@ class Posterior:
         return {name: x[0, ...] for name, x in data.items()}
 
     def _pointwise(self, given: Given, key: Key | int | None = None) -> Sites:
-        """Each observed entry's log density, or with a key a new draw of it."""
+        """Return each observed entry's log density or, if there is a `key`, a new draw of it."""
         if given not in get_args(Given):
             raise ValueError(f'`given` must be "past" or "others", but got {given!r}.')
         require_no_handlers()
@@ -164,7 +165,7 @@ class Posterior:
         return self._run(label, 0 if key is None else key, *attempts)
 
     def _terms_of_entries(self, given: Given | None, key: Key) -> tuple[Sites, Sites | None]:
-        """The terms for ArviZ, and replicates if a particle filter can draw them on its way."""
+        """Return the terms for ArviZ, and replicates if a particle filter can draw them too."""
         try:
             if given == "past" and self._filtering.by_particles:
                 with suppress(NoSampler):
@@ -226,7 +227,7 @@ class Posterior:
         return self._run("sample", key, partial(per_draw.sample, self._fit))
 
     def replicate(self, key: Key, *, one_step: bool = False) -> Sites:
-        """Every observed site but factors, drawn afresh. Gaps in the data stay masked.
+        """Fresh draws of every observed site, except factors. Gaps in the data stay masked.
 
         Live latents are kept. New observations are fed forward, so exits move with them. With
         `one_step`, the model goes on with the real data, and each entry is drawn given the past.
@@ -245,13 +246,13 @@ class Posterior:
         return self._run("forecast", key, partial(forecast_one, self._fit, (args, kwargs)))
 
     def what_if(self, key: Key, *args: object, **kwargs: object) -> Sites:
-        """Every sample and deterministic site of the same past, had the arguments been these.
+        """Every sample and deterministic site, as they would have been under these arguments.
 
         Latents outside loops keep their values, and location-scale latents inside keep their
         shocks, so a changed input flows on through the state. Observed sites are drawn as by
         `replicate`. With one key, the difference between two calls is the effect, draw by draw.
         """
-        # An array that is also the fit's would be one input of the program, and another array two.
+        # Copy the arrays, so that the program is the same whether or not they are the fit's own.
         arguments = map_leaves(lambda x: x.copy(), (args, kwargs), (np.ndarray, jax.Array))
         return self._run("what_if", key, partial(what_if_one, self._fit, arguments))
 
@@ -399,7 +400,7 @@ def _require_same_data(given: Data, fitted: Data) -> None:
     if name := first_difference(given, fitted):
         raise ValueError(
             f"sf.Posterior takes the arguments that the MCMC was run on, but `{name}` differs from "
-            "those, and the draws are no posterior for other data. Pass the same arguments, and a "
-            "longer span to `forecast`. To hold the parameters at their draws on purpose, pass "
-            "them as a dict, such as `mcmc.get_samples()`."
+            "those, and the draws are not a posterior for other data. Pass the same arguments "
+            "here, and give a longer span to `forecast`. To hold the parameters at their draws on "
+            "purpose, pass them as a dict, such as `mcmc.get_samples()`."
         )

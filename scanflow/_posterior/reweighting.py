@@ -15,7 +15,7 @@ from scanflow._compat.numpyro_internals import fit_generalized_pareto
 from scanflow._types import Key
 
 LARGEST_K = 0.7
-FEWEST_EFFECTIVE = 100  # draws, or a quarter of them if that is fewer
+FEWEST_EFFECTIVE = 100  # the least effective size, unless a quarter of the draws is less
 # A statistic of a reweighted posterior: the index of the MCMC draw that each draw is a copy of.
 ANCESTOR = "ancestor"
 
@@ -32,7 +32,7 @@ def smoothed(log_weights: np.ndarray, ancestors: np.ndarray) -> np.ndarray | Non
     order = np.argsort(weights)
     cutoff = weights[order[max(len(weights) - count - 1, 0)]]
     tail = order[weights[order] > cutoff]
-    # k ignores the scale, so it can be large for weights that hardly differ.
+    # Nearly equal weights skip the fit: k is scale-free, so it can be large even for them.
     if len(tail) >= 5 and (weights**2).sum() * len(weights) > 1.1:
         k, scale = fit_generalized_pareto(weights[tail] - cutoff)
         if not k <= LARGEST_K:
@@ -50,7 +50,10 @@ def generator(key: Key) -> np.random.Generator:
 
 
 def resampled(weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    """Indices by systematic resampling. They are in order, so autocorrelation shows the copies."""
+    """Return the indices that systematic resampling picks.
+
+    They are sorted, so copies of a draw are adjacent and lower the estimated effective size.
+    """
     levels = (np.arange(count) + random.random()) / count
     return np.minimum(np.searchsorted(weights.cumsum(), levels), len(weights) - 1)
 

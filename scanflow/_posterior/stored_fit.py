@@ -1,4 +1,4 @@
-"""Taking back what `to_arviz` gave.
+"""Rebuilding a `Posterior` from the container that `to_arviz` gave.
 
 Its `posterior` group holds every latent, those that were summed or integrated out too. So that the
 `Posterior` comes back as it was, the group's attribute `scanflow` holds a `Record` as JSON. The

@@ -1,7 +1,7 @@
 """Leaving out one person at a time, with the latents that are that person's alone.
 
-Given the latents that people share, they are independent. So a person's density given all the
-others is the sum of their terms given the past, once their own latents are integrated over as well.
+People are independent given the latents that they share. So a person's density given all the others
+is the sum of their terms given the past, once their own latents are integrated over as well.
 """
 
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def terms_by_unit(posterior: "Posterior", axes: Axes, unit: str) -> tuple[str, np.ndarray]:
-    """A name for the sites that belong to people, and their log density, as `(draws, people)`."""
+    """Return a joint name for the observed sites, and their log density as `(draws, people)`."""
     filtering = posterior._filtering
     info, places = filtering.info, axes.places_of(unit, filtering.info)
     sites = {name: info.sites[name] for name in places}

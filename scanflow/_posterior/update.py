@@ -39,15 +39,18 @@ from scanflow._types import Array, Key
 if TYPE_CHECKING:
     from scanflow._posterior.posterior import Posterior
 
-_TRIES, _TRIES_WITH_PARTICLES = 16, 4  # of the new outer latents, for each draw
-_CHECKED = 16  # draws, if they have nothing to gain
-# Results whose names no site has. The last is the change in the log density of the old entries.
+# How many times the new entries of the outer latents are drawn, for each old draw.
+_TRIES, _TRIES_WITH_PARTICLES = 16, 4
+_CHECKED = 16  # if no latent grows, only this many draws check that the old entries are unchanged
+# Keys of the extra results of `_extended`, with a leading space so that they clash with no site.
+# The last is the change in the log density of the old entries.
 _IS_SAME, _FILLS_GAPS, _CHANGE = " is the same", " fills gaps", " change"
-_LARGEST_CHANGE = 0.1  # between draws; changes that pass for rounding one by one can add up
+# How much that change may differ between draws. Changes that each pass for rounding can add up.
+_LARGEST_CHANGE = 0.1
 
 
 def reweighted(old: "Posterior", key: Key, arguments: Arguments) -> Contents | None:
-    """The posterior on the new arguments, or None if it must be fitted."""
+    """Return the posterior on the new arguments by reweighting, or None if it needs a new fit."""
     contents, fit = old._contents, old._fit
     model = contents.model.model if isinstance(contents.model, Accelerated) else contents.model
     before = ModelInfo(partial(on_whole_data, model, *contents.args, **contents.kwargs))

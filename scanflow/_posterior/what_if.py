@@ -39,9 +39,9 @@ def what_if(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult:
         )
         is_kept = past.is_scored & live(site)[old]
         flags.add(
-            f"site '{name}': the new arguments change the law of {{entry}}, and it is not "
+            f"site '{name}': the new arguments change the distribution of {{entry}}, and it is not "
             "location-scale, so it has no shock to keep. Write it as a function of a site whose "
-            "law stays the same, such as a uniform or a standard normal draw.",
+            "distribution stays the same, such as a uniform or a standard normal draw.",
             is_kept & ~(had_shocks & has_shocks[old]) & ~has_same_distribution(site, past),
         )
     sites = per_draw.new_entries(fitted, trace, flags)

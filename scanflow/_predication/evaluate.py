@@ -314,10 +314,11 @@ class Evaluation:
         return results
 
     def _gated_by_lane(self, nodes: Sequence[Node], sources: Sequence[Var]) -> set[Var]:
-        """The values of which each lane has its own, if `gate_by_lane` suits this code.
+        """Return the values to protect with `gate_by_lane`, or an empty set to use `gate` for all.
 
         What is the same at every step is still computed once, behind a `gate`, and each lane then
-        gets a copy. That does not suit a matrix product, or any other use of a large array.
+        gets a copy. Copies are too costly for a matrix product, or for any other use of a large
+        array.
         """
         apart = self._graph.descendants(var for var in sources if var in self._varying)
         in_lanes = [node for node in nodes if not apart.isdisjoint(node.inputs)]

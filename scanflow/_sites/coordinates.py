@@ -17,9 +17,10 @@ from scanflow._types import Array
 
 
 def log_prob_by_coordinate(fn: Distribution, value: Array) -> Array:
-    """Terms with the shape of the value, which add up to the density of each live entry.
+    """Return one term per coordinate, such that they add up to each live entry's log density.
 
-    Coordinates that `to_event` has joined keep their own terms. Any others get equal shares.
+    Coordinates that `to_event` has joined keep their own terms. Those of any other event get equal
+    shares.
     """
     return each_entry(fn, _of_own, jnp.broadcast_to(value, fn.shape()))
 

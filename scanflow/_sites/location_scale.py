@@ -1,4 +1,4 @@
-"""Reading a site as `transform(loc + scale * shock)`, where the shock has a fixed law."""
+"""Reading a site as `transform(loc + scale * shock)`, for a shock with a standard distribution."""
 
 from typing import NamedTuple
 
@@ -22,13 +22,17 @@ _BIJECTIONS = (
 
 
 class LocationScale(NamedTuple):
-    """`core` is the law of `loc + scale * shock`. Densities have a term for each of its events."""
+    """A site's distribution, split into a location-scale `core` and the bijections after it.
+
+    `core` is the distribution of `loc + scale * shock`. Densities have one term for each of its
+    events.
+    """
 
     core: Distribution
     bijections: list[Transform]
 
     def from_shocks(self, shocks: Array) -> tuple[Array, Array]:
-        """The site's value and the shocks' log density, which is NaN unless the law is valid."""
+        """Return the site's value, and the shocks' log density or NaN for invalid parameters."""
         core = self.core
         if isinstance(core, dist.MultivariateNormal):
             value = core.loc + (core.scale_tril * shocks[..., None, :]).sum(-1)
@@ -57,7 +61,7 @@ class LocationScale(NamedTuple):
         return shocks, _ratio(size * jnp.finfo(shocks.dtype).eps, scale)
 
     def as_normal(self) -> Distribution:
-        """The same law with normal shocks."""
+        """Return the same distribution, but with standard normal shocks."""
         core = self.core
         normal = core if core.event_shape else dist.Normal(core.loc, core.scale)
         return dist.TransformedDistribution(normal, self.bijections) if self.bijections else normal
@@ -68,7 +72,10 @@ def _ratio(size: Array, scale: Array) -> Array:
 
 
 def location_scale(fn: Distribution) -> LocationScale | None:
-    """Subclasses do not count, as they may have another density."""
+    """Return the location-scale form of `fn`, or None if it has none.
+
+    Subclasses of the known families do not count, since they may have another density.
+    """
     core, bijections = unwrapped(fn), []
     is_transformed = type(core) in (dist.TransformedDistribution, dist.LogNormal)
     if is_transformed and not has_mask(core.base_dist):

@@ -58,7 +58,7 @@ class NormalForm(NamedTuple):
         )
 
     def normal_value(self, value: Traced) -> Traced:
-        """What is normal, for this value of the site. It is 0 where the site is not scored."""
+        """Return the normal variable behind a value of the site, or 0 where it is not scored."""
         return jnp.where(self.is_scored, value, 0)
 
     def as_joint(self) -> "NormalForm":

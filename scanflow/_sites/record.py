@@ -261,7 +261,7 @@ def is_factor(site: Message) -> bool:
 
 
 def clear_sample_shape(message: Message) -> None:
-    """For a site whose new distribution has its whole shape."""
+    """Drop the `sample_shape` of a site whose distribution has been expanded to include it."""
     if message["kwargs"].get("sample_shape"):  # copied only if needed: `do` shares this dict
         message["kwargs"] = {**message["kwargs"], "sample_shape": ()}
 

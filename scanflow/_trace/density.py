@@ -21,9 +21,9 @@ def log_joint(trace: Mapping[str, Message]) -> Array:
 
 
 def with_discrete_held(model: Model, every: bool) -> Model:
-    """The model with a seed, and with discrete latents at any valid value.
+    """Return the model with a seed, and with its discrete latents fixed at any valid value.
 
-    Those that can be summed out are held only if `every` is set.
+    The latents that can be summed out are fixed only if `every` is set.
     """
 
     def held(site: Message) -> Array | None:

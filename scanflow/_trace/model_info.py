@@ -252,7 +252,7 @@ class _Decisions(Dependence):
 
 
 def is_discrete(site: Message) -> bool:
-    """A user's own distribution may declare no support."""
+    """Whether a site is discrete. It is not if its distribution declares no support."""
     return getattr(site["fn"].support, "is_discrete", False)
 
 

@@ -141,7 +141,10 @@ def _stand_in(var: Var) -> Array:
 
 
 def _identity(node: Node) -> Hashable:
-    """Each look at a body makes new nodes, and the calls of one `jit` share their equations."""
+    """Return a key for a node that stays the same when its body is made into a `Graph` again.
+
+    The equation alone would not do, since all the calls of one `jit` share their equations.
+    """
     return id(node.eqn), node.position
 
 
