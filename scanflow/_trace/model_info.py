@@ -219,7 +219,7 @@ class ModelInfo:
         A site whose mask depends on a source is left out. If any other's mask depends on a traced
         value, the result is empty.
         """
-        masks = {name: self._values.live[name] for name in names if name not in self.deciders}
+        masks: dict[str, Any] = {n: self._values.live[n] for n in names if n not in self.deciders}
         traced = dict.fromkeys(self._graph.without_tracers()[1], frozenset(["traced"]))
         if any(Dependence().run(self._graph, traced, leaves_of(masks, Var))):
             return {}
