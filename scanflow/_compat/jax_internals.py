@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from scanflow._compat.tracebacks import PACKAGE
 from scanflow._types import Array
 
 Aval: TypeAlias = jax.core.ShapedArray
@@ -26,10 +27,10 @@ CUSTOM_DERIVATIVE = frozenset({"custom_jvp_call", CUSTOM_BACKWARD})
 _HIGH_LEVEL = "call_hi_primitive"
 # The parameter that holds the bodies of each primitive whose bodies can be swapped for others.
 BODY_PARAMETER = {"scan": "jaxpr", "cond": "branches", "remat2": "jaxpr"}
-# The operations from which jaxlib's LAPACK kernels share a batch of matrices among threads.
+# From this many operations on, jaxlib's LAPACK kernels share a batch of matrices among threads.
 LEAST_SHARED_WORK = 200_000
 
-# Before JAX 0.11, XLA has an older code generator that is twice as quick, and as good.
+# Before JAX 0.11, XLA has an older code generator that compiles equally good code twice as fast.
 QUICK_EMITTER: dict[str, object] = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
@@ -141,15 +142,12 @@ def _on_mesh(body: Jaxpr) -> Jaxpr:
 
 
 def source_line(eqn: Equation) -> str | None:
-    """The innermost line outside any library that made an equation."""
+    """Return the innermost line of the user's own code that made an equation, if there is one."""
     traceback: Any = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
-        parts = Path(frame.file_name).parts
-        if (
-            "site-packages" not in parts
-            and Path(__file__).parents[1] not in Path(frame.file_name).parents
-        ):
-            return f"{parts[-1]}:{frame.line_num}"
+        path = Path(frame.file_name)
+        if "site-packages" not in path.parts and PACKAGE not in path.parents:
+            return f"{path.name}:{frame.line_num}"
     return None
 
 

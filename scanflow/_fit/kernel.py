@@ -34,7 +34,10 @@ class State(NamedTuple):
 
 
 class Block(NamedTuple):
-    """What to do. The arrays after `count` have a row for each transition, and spare rows."""
+    """The settings and random numbers for `count` transitions.
+
+    The other arrays have a row for each transition, and are padded to a fixed length.
+    """
 
     count: Any
     depths: Any  # the most doublings
@@ -57,17 +60,14 @@ class Transitions(NamedTuple):
     diverging: Any
 
 
-def advance(
-    energy_and_gradient: Callable[[Array], tuple[Array, Array]],
-    state: State,
-    metric: Metric,
-    block: Block,
-) -> Transitions:
+def advance(target: Callable, state: State, metric: Metric, block: Block) -> Transitions:
+    """Make a block of transitions from `state`. `target` is the function of `Target.staged`."""
+
     def leapfrog(step: Array, start: tuple) -> tuple:
         position, momentum, _, gradient = start
         momentum -= step / 2 * metric.times(gradient, transposed=True)
         position += step * metric.times(momentum)
-        energy, gradient = energy_and_gradient(position)
+        (energy, _), gradient = target(position)
         momentum -= step / 2 * metric.times(gradient, transposed=True)
         return position, momentum, energy, gradient
 

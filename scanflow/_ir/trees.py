@@ -139,7 +139,7 @@ def extend_to(mask: Tensor, rank: int) -> Array:
 
 
 def where(mask: ArrayLike, first: ArrayLike, second: ArrayLike) -> Array:
-    """`jnp.where`, which on explicit mesh axes would want all three to be sharded alike."""
+    """`jnp.where`, after sharding all three operands alike, as explicit mesh axes require."""
     arrays: list = [mask, first, second]
     if any(map(is_explicitly_sharded, arrays)):
         like = jax.typeof(add_up(jnp.zeros_like(x, bool) for x in arrays))
@@ -182,6 +182,17 @@ def fits(shape: Sequence[int], target: Sequence[int]) -> bool:
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
+def can_broadcast(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two shapes broadcast against each other."""
+    return all(a == b or 1 in (a, b) for a, b in zip(first[::-1], second[::-1], strict=False))
+
+
+def padded(array: Tensor, shape: Shape) -> Array:
+    """Pad `array` with zeros at the end of each axis, up to `shape`."""
+    widths = [(0, new - old) for old, new in zip(array.shape, shape, strict=True)]
+    return jnp.asarray(array) if array.shape == shape else jnp.pad(array, widths)
+
+
 def type_name(value: Shaped) -> str:
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
 
@@ -189,6 +200,5 @@ def type_name(value: Shaped) -> str:
 def take(table: Array, indices: np.ndarray, axis: int = 0) -> Array:
     """Index `table` along `axis` by known indices, with a slice if they are consecutive."""
     is_run = (np.diff(indices) == 1).all()  # a slice is far cheaper than a gather
-    return table[
-        (slice(None),) * axis + (slice(indices[0], indices[-1] + 1) if is_run else indices,)
-    ]
+    index = slice(indices[0], indices[-1] + 1) if is_run else indices
+    return table[(slice(None),) * axis + (index,)]

@@ -27,9 +27,9 @@ from numpyro.distributions import Distribution, constraints
 
 from scanflow._accelerate.arguments import Arguments
 from scanflow._compat.numpyro_internals import Message
-from scanflow._ir.trees import extend_to
+from scanflow._ir.trees import extend_to, padded
 from scanflow._posterior import padding, per_draw
-from scanflow._posterior.keeping import GIVEN, IS_GIVEN, Keep, Kept, padded
+from scanflow._posterior.keeping import GIVEN, IS_GIVEN, Keep, Kept
 from scanflow._posterior.padding import TracedRun
 from scanflow._posterior.per_draw import Draw, DrawResult, Entries, Fit, Trace
 from scanflow._primitives.observe import IMPUTED
@@ -37,6 +37,7 @@ from scanflow._sites.distribution import entries_of
 from scanflow._sites.layers import each_entry, unwrapped
 from scanflow._sites.publish import live, record_of
 from scanflow._sites.record import full_shape, is_factor, notes_of
+from scanflow._sites.supports import base_support
 from scanflow._trace.flags import Flags
 from scanflow._types import Array, Key, Mask, Tensor
 
@@ -69,23 +70,21 @@ def forecast(fit: Fit, arguments: Arguments, key: Key, draw: Draw) -> DrawResult
 
     def new_run(arguments: Arguments) -> TracedRun[tuple[DrawResult, Flags]]:
         keep = Keep({name: x.kept for name, x in past.items()}, is_forecast=True)
-        trace, flags = per_draw.rerun(
-            partial(fit.model, *arguments[0], **arguments[1]), keep, key, draw
-        )
+        trace, flags = per_draw.rerun(fit, arguments, keep, key, draw)
         return _outcome(trace, flags, keep, past)
 
     def old_run() -> object:
         return per_draw.densities(fit.as_written(fit_key, per_draw.values_of(fitted) | draw)[0])
 
     ((sites, causes, _), effects), reading_padding = padding.run(
-        new_run, arguments, old_run, (fit.args, fit.kwargs)
+        new_run, arguments, old_run, fit.arguments
     )
     flags.update(causes)
     for name, entries in reading_padding.items():
         flags.add(
-            f"site '{name}': the law of {{entry}}, which is drawn, reads padding. Carry the value "
-            "that numpyro.sample or sf.observe returns in place of the data, and give every "
-            "covariate a value wherever the new run can reach.",
+            f"site '{name}': the distribution of {{entry}}, which is drawn, reads padding. Carry "
+            "the value that numpyro.sample or sf.observe returns in place of the data, and give "
+            "every covariate a value wherever the new run can reach.",
             entries,
         )
     flags.update(effects)
@@ -156,14 +155,13 @@ def _outcome(
                 is_as_fitted = (is_kept & is_given) | was_gap | (was_masked & ~is_scored)
                 stale.append((keep.data[name], extend_to(live(site), value.ndim) & ~is_as_fitted))
     for name, old in past.items():
+        is_changed = ~has_same_distribution(trace[name], old) if name in trace else True
         effects.add(
-            f"site '{name}': the new run changes the law of {{entry}}, which was fitted, or no "
-            "longer reaches it, so it rewrites the past. Keep the old part of every argument as it "
-            "was, and carry the site's value in place of the data. To ask about another past, use "
-            "`what_if`.",
-            old.is_scored & ~has_same_distribution(trace[name], old)
-            if name in trace
-            else old.is_scored,
+            f"site '{name}': the new run changes the distribution of {{entry}}, which was fitted, "
+            "or no longer reaches it, so it rewrites the past. Keep the old part of every argument "
+            "as it was, and carry the site's value in place of the data. To ask about another "
+            "past, use `what_if`.",
+            old.is_scored & is_changed,
         )
     effects.update(flags)
     return TracedRun((DrawResult(sites, causes), effects), densities_and_drawn, stale, keep.series)
@@ -241,15 +239,8 @@ def _rounding(past: Past, mean: Array) -> Array:
     times = record_of(past.site).spec.times
     size = jnp.where(extend_to(past.is_scored, mean.ndim), jnp.abs(mean), 0)
     size = size.max(times, keepdims=True, initial=0)
-    if _support_of_one(past.site) is not constraints.real:  # the state is most likely its log
+    # With a bounded support, the model most likely carries the log of the mean.
+    if base_support(past.site["fn"].support) is not constraints.real:
         size *= 1 + jnp.log1p(size)
     steps = math.prod(mean.shape[axis] for axis in times)
     return size * jnp.finfo(mean.dtype).eps * (2 + math.sqrt(steps))
-
-
-def _support_of_one(site: Message) -> constraints.Constraint:
-    """The support of a single coordinate of the site."""
-    support = site["fn"].support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return support

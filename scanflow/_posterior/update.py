@@ -39,15 +39,18 @@ from scanflow._types import Array, Key
 if TYPE_CHECKING:
     from scanflow._posterior.posterior import Posterior
 
-_TRIES, _TRIES_WITH_PARTICLES = 16, 4  # of the new outer latents, for each draw
-_CHECKED = 16  # draws, if they have nothing to gain
-# Results whose names no site has. The last is the change in the log density of the old entries.
+# How many times the new entries of the outer latents are drawn, for each old draw.
+_TRIES, _TRIES_WITH_PARTICLES = 16, 4
+_CHECKED = 16  # if no latent grows, only this many draws check that the old entries are unchanged
+# Keys of the extra results of `_extended`, with a leading space so that they clash with no site.
+# The last is the change in the log density of the old entries.
 _IS_SAME, _FILLS_GAPS, _CHANGE = " is the same", " fills gaps", " change"
-_LARGEST_CHANGE = 0.1  # between draws; changes that pass for rounding one by one can add up
+# How much that change may differ between draws. Changes that each pass for rounding can add up.
+_LARGEST_CHANGE = 0.1
 
 
 def reweighted(old: "Posterior", key: Key, arguments: Arguments) -> Contents | None:
-    """The posterior on the new arguments, or None if it must be fitted."""
+    """Return the posterior on the new arguments by reweighting, or None if it needs a new fit."""
     contents, fit = old._contents, old._fit
     model = contents.model.model if isinstance(contents.model, Accelerated) else contents.model
     before = ModelInfo(partial(on_whole_data, model, *contents.args, **contents.kwargs))
@@ -144,17 +147,15 @@ def _extended(fit: Fit, arguments: Arguments, grown: list[str], key: Key, draw: 
     """Draw the new entries of the latents `grown`, and compare the old entries of every site."""
     fit_key, key = jax.random.split(key)
     fitted, flags = fit.trace(fit_key, draw)
-    kept = {name: per_draw.as_kept(fitted[name]) for name in per_draw.values_of(fitted)}
-    model = partial(fit.model, *arguments[0], **arguments[1])
-    trace, _ = per_draw.rerun(model, _KeepLatents(kept, is_forecast=False), key, draw)
+    keep = _KeepLatents(per_draw.kept_latents(fitted), is_forecast=False)
+    trace, _ = per_draw.rerun(fit, arguments, keep, key, draw)
     is_same, fills_gaps, change = jnp.array(True), jnp.array(False), jnp.zeros(())
     for name in (name for name, site in fitted.items() if site["type"] == "sample"):
         site, past = trace[name], Past.of(fitted[name])
         old = tuple(map(slice, past.density.shape))
         differences = _terms(site)[old] - _terms(past.site)
-        change += jnp.where(
-            live(past.site) if is_factor(site) else past.is_scored, differences, 0
-        ).sum()
+        was_scored = live(past.site) if is_factor(site) else past.is_scored
+        change += jnp.where(was_scored, differences, 0).sum()
         if is_factor(site):
             fills_gaps |= (live(site)[old] & ~live(past.site)).any()
             continue

@@ -38,7 +38,7 @@ from scanflow._ir.graph import Graph, Node, Var, ancestry, interpret, stage
 from scanflow._ir.trees import Template, is_float, where, zeros_of
 from scanflow._predication import guards
 from scanflow._predication.gates import any_lane, gate, gate_by_lane, reuse
-from scanflow._predication.guards import Group, PathCondition, group_of
+from scanflow._predication.guards import Group, PathCondition, group_of, inputs_unless_guard
 from scanflow._predication.nonfinite import bind_for_live_elements
 from scanflow._tuning import tuning
 from scanflow._types import Array, Mask
@@ -134,7 +134,7 @@ class Evaluation:
 
     def _compute(self, targets: Sequence[Var]) -> list[Array]:
         """Evaluate `targets` without gates, handing each guard on the way to `_run_group`."""
-        nodes, _ = ancestry(targets, self._env, lambda n: () if group_of(n) else n.inputs)
+        nodes, _ = ancestry(targets, self._env, inputs_unless_guard)
         for node in nodes:
             if all(var in self._env for var in node.outputs):
                 continue
@@ -206,7 +206,7 @@ class Evaluation:
             return []
 
         def differentiated(node: Node) -> list[Var]:
-            return [] if group_of(node) else list(filter(is_float, node.inputs))
+            return list(filter(is_float, inputs_unless_guard(node)))
 
         nodes, _ = ancestry(filter(is_float, values), known, differentiated)
         return [var for node in nodes for var in node.outputs if var in self._graph.custom_backward]
@@ -217,12 +217,12 @@ class Evaluation:
         A backward rule need not be linear, so it must get its whole cotangent at once. Its call is
         therefore evaluated under the widest mask that needs it.
         """
-        for other, members in self._members.items() if self._graph.custom_backward else ():
-            is_wider = (other.depth, not other.falls_through) < (
-                group.depth,
-                not group.falls_through,
-            )
-            if is_wider and other.falls_through:
+        if not self._graph.custom_backward:
+            return
+        for other, members in self._members.items():
+            # At one depth, the path that goes on counts as wider than one that takes an exit.
+            wins_tie = other.depth == group.depth and not group.falls_through
+            if other.falls_through and (other.depth < group.depth or wins_tie):
                 self._compute([node.outputs[0] for node in members])
 
     def _is_certain(self, live: Var) -> bool:
@@ -268,7 +268,7 @@ class Evaluation:
         lookups = {node for node in nodes if is_lookup(node)}
         read = {v for n in nodes for v in n.inputs[n in lookups :]}.union(targets)
         env = {var: enter(var, value) for var, value in given.items() if var in read}
-        shared = self._worth_sharing(nodes, targets)
+        shared = self._worth_sharing(nodes)
         reusable = {
             var: enter(var, self._saved[var].value)
             for var in shared
@@ -314,10 +314,11 @@ class Evaluation:
         return results
 
     def _gated_by_lane(self, nodes: Sequence[Node], sources: Sequence[Var]) -> set[Var]:
-        """The values of which each lane has its own, if `gate_by_lane` suits this code.
+        """Return the values to protect with `gate_by_lane`, or an empty set to use `gate` for all.
 
         What is the same at every step is still computed once, behind a `gate`, and each lane then
-        gets a copy. That does not suit a matrix product, or any other use of a large array.
+        gets a copy. Copies are too costly for a matrix product, or for any other use of a large
+        array.
         """
         apart = self._graph.descendants(var for var in sources if var in self._varying)
         in_lanes = [node for node in nodes if not apart.isdisjoint(node.inputs)]
@@ -332,7 +333,7 @@ class Evaluation:
         together = {var for node in nodes if apart.isdisjoint(node.inputs) for var in node.inputs}
         return apart | (copied.intersection(sources) - together)
 
-    def _worth_sharing(self, nodes: Sequence[Node], targets: Sequence[Var]) -> list[Var]:
+    def _worth_sharing(self, nodes: Sequence[Node]) -> list[Var]:
         """Choose the results of `nodes` that groups should share rather than recompute.
 
         These are the results of costly nodes. Unless the nodes are cheap as a whole, they also

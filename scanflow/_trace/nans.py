@@ -19,10 +19,10 @@ from numpyro.distributions import Distribution
 
 from scanflow._compat import jax_internals
 from scanflow._goal import InferenceMode
-from scanflow._ir.compiled import compiled
-from scanflow._ir.dependence import Dependence, Sources
+from scanflow._ir.compiled import evaluate_now
+from scanflow._ir.dependence import Dependence, Facts, Sources
 from scanflow._ir.graph import Graph, Node, Var, ancestry, stage
-from scanflow._ir.taint import NaNTracking, Tainted
+from scanflow._ir.taint import Tainted, Tracking, still_nan
 from scanflow._ir.traits import index_positions
 from scanflow._ir.trees import is_float, where, zero_unless, zeros_of
 from scanflow._sites.layers import nan_parameters
@@ -131,8 +131,7 @@ def _reached(
         return [x.filled().taint for x in _CertainNaNs(choices.found).run(graph, given, targets)]
 
     for source in sources:
-        with jax_internals.right_now():
-            taints = list(map(np.asarray, compiled(partial(track, source))))
+        taints = evaluate_now(partial(track, source))
         for (name, _), entries in zip(densities, taints, strict=True):
             yield source, name, entries
 
@@ -142,7 +141,10 @@ def _stand_in(var: Var) -> Array:
 
 
 def _identity(node: Node) -> Hashable:
-    """Each look at a body makes new nodes, and the calls of one `jit` share their equations."""
+    """Return a key for a node that stays the same when its body is made into a `Graph` again.
+
+    The equation alone would not do, since all the calls of one `jit` share their equations.
+    """
     return id(node.eqn), node.position
 
 
@@ -156,19 +158,24 @@ class _TracedChoices(Dependence):
         self.found.add(_identity(node))
         return predicate
 
-    def transfer(
-        self, graph: Graph, node: Node, facts: list[Sources | None]
-    ) -> list[Sources | None]:
+    def transfer(self, graph: Graph, node: Node, facts: Facts) -> Facts:
         if any(facts[index_positions(node.name)]):
             self.found.add(_identity(node))
         return super().transfer(graph, node, facts)
 
 
-class _CertainNaNs(NaNTracking):
-    """A stand-in may make the wrong choice, so a NaN passes one only if it is in every case."""
+class _CertainNaNs(Tracking):
+    """Follows tainted NaNs for as long as they stay NaN.
+
+    A stand-in for a traced predicate or index may choose wrongly. So at the nodes in `choices`, a
+    NaN stays tainted only if it is in every case that could be chosen.
+    """
 
     def __init__(self, choices: set[Hashable]) -> None:
         self._choices = choices
+
+    def kept(self, node: Node, result: Tainted) -> Mask | None:
+        return still_nan(result)
 
     def apply(self, node: Node, inputs: list[Tainted]) -> Sequence[Tainted]:
         if _identity(node) not in self._choices:
