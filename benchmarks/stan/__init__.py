@@ -42,5 +42,5 @@ def fit(job, data, seed, chains, warmup, draws):
         variables = result.stan_variables()
         reports = "".join(file.read_text() for file in Path(folder).glob("*.csv"))
     parameters = {n: x.reshape(chains, draws) for n, x in variables.items() if n[0] != "x"}
-    after_warmup = sum(map(float, re.findall(r"(\S+) seconds \(Sampling\)", reports)))
+    after_warmup = sum(map(float, re.findall(r" ([\d.]+) seconds \(Sampling\)", reports)))
     return compiled - start, sampled - compiled, after_warmup, parameters

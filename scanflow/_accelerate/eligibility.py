@@ -58,6 +58,8 @@ def obstacle_to_a_chain(
 def obstacle(info: ModelInfo, name: str, method: Method, is_weighted: bool = False) -> str | None:
     """A reason against `method` that can be found without tracing the model again, if any."""
     site = info.sites[name]
+    if 0 in (site.shape or ())[len(site.axes) :]:
+        return "each of its values is an empty array"
     if method == "marginalize" and (reason := obstacle_to_a_chain(info, name, method, is_weighted)):
         return reason
     if method == "whiten" and not site.is_location_scale:

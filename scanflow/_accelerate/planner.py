@@ -49,7 +49,7 @@ Veto = Callable[[str, Method], str | None]  # may give a reason against a method
 
 @user_facing
 def accelerate(model: Callable, *args: object, **kwargs: object) -> Callable:
-    """A model with the same signature and exactly the same posterior, that is faster to sample.
+    """A model with the same signature and the same posterior, that is faster to sample.
 
     Each latent series, and each member's effect in a plate or map, gets the method that should give
     effective samples soonest on these data, or none. "marginalize" integrates a linear-Gaussian

@@ -115,7 +115,7 @@ class Chain(ABC):
 
     def require_compactable(self, context: Context) -> None:
         """Raise a `Refusal` unless `compacted` is worth trying."""
-        raise Refusal(f"the chain of {quoted(self.names)} needs the padded loop")
+        raise Refusal(f"the series of {quoted(self.names)} needs the padded loop")
 
     def compacted(self, table: LongTable) -> "Chain":
         """The same chain in the long loop of a compacted panel. It may raise a `Refusal`."""

@@ -35,7 +35,7 @@ from scanflow._trace.frame import FRAMES, Context, Frame, real_handler
 from scanflow._trace.proxies import key_for
 from scanflow._types import Array, Key
 
-DEPENDS_ON_SUM = "its chain depends on a discrete latent that is summed out"
+DEPENDS_ON_SUM = "its series depends on a discrete latent that is summed out"
 _Results = dict[str, list[Array]]  # for each name of a result, its array for each site
 
 

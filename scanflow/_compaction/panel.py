@@ -16,19 +16,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanflow._ir.compiled import evaluate_now
 from scanflow._ir.graph import Var
 from scanflow._ir.narrowing import Demand
 from scanflow._ir.trees import map_leaves
 from scanflow._log import Refusal
 from scanflow._loop.block import Block
 from scanflow._loop.loop import Loop, LoopArgs, Nested
-from scanflow._loop.static import (
-    evaluate_now,
-    series_of,
-    traced_inputs,
-    unknown_values,
-    with_constant_sources,
-)
+from scanflow._loop.static import series_of, traced_inputs, unknown_values, with_constant_sources
 from scanflow._predication.evaluate import Evaluation
 from scanflow._tuning import tuning
 from scanflow._types import Array, Tensor

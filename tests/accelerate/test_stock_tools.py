@@ -171,6 +171,18 @@ def test_accelerate_fits_whatever_nuts_can(move):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(start))
 
 
+def test_a_state_of_size_zero_is_left_alone():
+    def model():
+        def step(slopes, y_t):
+            slopes = sample("slopes", dist.Normal(slopes).to_event(1))
+            return slopes, sample("y", dist.Normal(slopes.sum()), obs=y_t)
+
+        sf.scan(step, jnp.zeros(0), Y)
+
+    found, _ = log_density(sf.accelerate(model), (), {}, {"slopes": np.zeros((4, 0))})
+    assert_allclose(found, stats.norm.logpdf(Y).sum(), rtol=1e-5)
+
+
 @pytest.mark.parametrize("move", ["custom_vjp", "odeint"])
 def test_a_normal_chain_behind_a_custom_rule_keeps_its_density(move):
     def model():

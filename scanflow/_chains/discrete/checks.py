@@ -26,7 +26,7 @@ _GIBBS = "sample the discrete sites with DiscreteHMCGibbs."
 def too_large(primitive: str, what: str, size: int, limit: int = MOST_STATES) -> ValueError:
     return ValueError(
         f"{primitive}: {what} has {size} joint values, and at most {limit} can be summed out. Use "
-        f"fewer states or a lower order, give independent chains a loop each, or {_GIBBS}"
+        f"fewer states or a lower order, give independent states a loop each, or {_GIBBS}"
     )
 
 

@@ -146,7 +146,7 @@ class Summation:
         if not self.grid.hidden.isdisjoint(masks.values()):
             reason = "the hidden states decide an exit"
         elif len(depths) > 1 or depth not in masks or (depth < end and is_skipped_later):
-            reason = "an exit stands among or after the chain's sites"
+            reason = "an exit stands among or after the hidden state's sites"
         elif element_shape(masks[end].shape, self._switch_shape) is None:
             reason = "the exits differ among elements that share a hidden state"
         else:
@@ -245,7 +245,7 @@ class Summation:
         if any(self.plates[name] != self.plates[STATE] for name in self.carried):
             raise ValueError(
                 f"{primitive}: the summed-out sites that the carry depends on must be in the same "
-                f"plates, but {quoted(self.carried)} are not. Give independent chains a loop each."
+                f"plates, but {quoted(self.carried)} are not. Give independent states a loop each."
             )
         choices = dict(grid.choices[name] for name in self.carried)
         size = math.prod(map(len, choices.values()))

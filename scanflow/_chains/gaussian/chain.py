@@ -59,7 +59,7 @@ class GaussianChain(ChainInLogs, IntegratedChain):
         sizes = {x.site.spec.label: x.form.loc.size for x in self.latents}
         obstacles.add(
             (name for name in sizes if sizes[name] == min(sizes.values())),
-            f"its chain has {size} coupled coordinates, and a state of more than "
+            f"its state has {size} coupled coordinates, and a state of more than "
             f"{MOST_COORDINATES} is too large to be worth it",
         )
 
