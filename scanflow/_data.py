@@ -1,6 +1,7 @@
 """Converting users' data to arrays with NaN at gaps, and refusing casts that would spoil them."""
 
 import sys
+from copy import deepcopy
 from typing import Any
 
 import jax
@@ -46,6 +47,20 @@ def as_numpy(value: Any) -> np.ndarray | None:
     if not (is_number or array.dtype == bool):
         return None
     return np.where(is_gap, np.nan, array) if is_gap.any() else array
+
+
+def snapshot(data: Any, copies: dict[int, Any] | None = None) -> Any:
+    """`data` with its NumPy arrays and pandas objects copied, also inside tuples, lists and dicts.
+
+    Users append to a frame, or fill an array's gaps, in place. A fit has to keep what it was given.
+    """
+    copies = {} if copies is None else copies  # an array that is passed twice stays one array
+    if type(data) is dict:
+        return {name: snapshot(x, copies) for name, x in data.items()}
+    if type(data) in (tuple, list) or (isinstance(data, tuple) and hasattr(data, "_make")):
+        return getattr(data, "_make", type(data))(snapshot(x, copies) for x in data)
+    is_mutable = isinstance(data, np.ndarray) or hasattr(type(data), "to_numpy")
+    return deepcopy(data, copies) if is_mutable else data
 
 
 def _check_narrowing(wide: np.ndarray, dtype: np.dtype, what: str) -> None:

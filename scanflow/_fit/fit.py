@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from scanflow._accelerate import planner
 from scanflow._accelerate.accelerated import Accelerated
 from scanflow._compat.tracebacks import warn
+from scanflow._data import snapshot
 from scanflow._fit import options, start
 from scanflow._fit.advice import advice
 from scanflow._fit.placement import Placement
@@ -72,6 +73,7 @@ def fit(
     random = options.generator(key)
     options.check(model, chains, ess, max_draws)
     require_no_handlers("sf.fit")
+    args, kwargs = snapshot((args, kwargs))
     with (
         closing(Progress(SHORTEST + FIRST_DRAWS, progress)) as bar,
         closing(Workers()) as workers,

@@ -17,6 +17,7 @@ from scanflow._accelerate.arguments import Arguments, Data, data_in, first_diffe
 from scanflow._chains.particle.noise import Unfilterable
 from scanflow._compat import numpyro_internals
 from scanflow._compat.tracebacks import warn
+from scanflow._data import snapshot
 from scanflow._filtering import Filtering
 from scanflow._ir.trees import map_leaves
 from scanflow._posterior import arviz, convergence, per_draw, pointwise, stored_fit
@@ -71,6 +72,7 @@ class Posterior:
         **kwargs: object,
     ) -> None:
         require_no_handlers()
+        args, kwargs = snapshot((args, kwargs))
         mcmc = draws if isinstance(draws, MCMC) else None
         is_stored = stored_fit.is_stored_fit(draws)
         if not callable(model) or not (mcmc or is_stored or isinstance(draws, Mapping)):
@@ -264,7 +266,7 @@ class Posterior:
         which.
         """
         require_no_handlers()
-        key, arguments = _as_key(key), (args, kwargs)
+        key, arguments = _as_key(key), snapshot((args, kwargs))
         if (contents := reweighted(self, key, arguments)) is None:
             contents = self._refit(arguments, key, self._contents.model)
         return Posterior._of(contents)

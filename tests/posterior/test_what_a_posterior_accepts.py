@@ -12,6 +12,7 @@ from numpy import nan
 from numpy.testing import assert_allclose
 from numpyro import deterministic, handlers, sample
 from numpyro.infer import MCMC, NUTS
+from scipy import stats
 from support.compilations import counting
 
 import scanflow as sf
@@ -160,3 +161,28 @@ def test_paths_under_two_scopes_are_independent(fitted):
 
     found = sf.Posterior(model, {"a/wobble": np.ones(500), "b/wobble": np.ones(500)}).sample(KEY)
     assert abs(np.corrcoef(found["a/level"][:, 1], found["b/level"][:, 1])[0, 1]) < 0.15
+
+
+def unknown_mean(data):
+    y = data["y"] if isinstance(data, dict) else data
+    mean = sample("mean", dist.Normal())
+    sf.scan(lambda _, y_t: (None, sf.observe("y", dist.Normal(mean), y_t)), None, y)
+
+
+@pytest.mark.parametrize("kind", [np.array, np.ma.array, pd.Series, dict])
+def test_data_that_are_changed_in_place_stay_as_they_were_given(kind):
+    y = np.array([1.0, nan]) if kind is dict else kind([1.0, nan])
+    posterior = sf.Posterior(unknown_mean, {"mean": np.zeros(1)}, {"y": y} if kind is dict else y)
+    y[0], y[1] = 5.0, 6.0
+    terms = posterior.log_likelihood()["y"].filled(nan)
+    assert_allclose(terms, [[stats.norm.logpdf(1.0), nan]], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_update_sees_each_gap_that_is_filled_in_place():
+    y = np.array([0.0, nan, nan])
+    posterior = sf.fit(0, unknown_mean, y, ess=2000, progress=False)
+    for count in 2, 3:
+        y[count - 1] = 1.5
+        posterior = posterior.update(count, y)
+        assert_allclose(posterior.summary()["mean"].mean, np.nansum(y) / (count + 1), atol=0.1)
