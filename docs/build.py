@@ -14,6 +14,7 @@ from nbclient import NotebookClient
 DOCS = Path(__file__).resolve().parent
 NOTEBOOKS, FIGURES = DOCS.parent / "notebooks", DOCS / "figures"
 TUTORIAL = NOTEBOOKS / "0_tutorial.ipynb"
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def tutorial_cells():
@@ -24,12 +25,14 @@ def tutorial_cells():
 
 def run(notebook, path):
     with tempfile.TemporaryDirectory() as folder:
-        client = NotebookClient(notebook, store_widget_state=False, record_timing=False)
+        client = NotebookClient(
+            notebook, timeout=120, store_widget_state=False, record_timing=False
+        )
         client.execute(cwd=folder)
     for number, cell in enumerate(notebook.cells):
         cell.id, cell.metadata = str(number), {}
         if "outputs" in cell:  # A progress bar means nothing once its kernel has gone.
-            cell.outputs = [x for x in cell.outputs if "widget-view" not in str(x.get("data", ""))]
+            cell.outputs = [x for x in cell.outputs if WIDGET not in x.get("data", {})]
     nbformat.write(notebook, path)
 
 

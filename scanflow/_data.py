@@ -63,6 +63,14 @@ def snapshot(data: Any, copies: dict[int, Any] | None = None) -> Any:
     return deepcopy(data, copies) if is_mutable else data
 
 
+def as_labels(labels: Any) -> np.ndarray:
+    """Labels as an array. pandas' periods become dates, which Matplotlib and netCDF understand."""
+    array = np.asarray(labels)
+    if array.size and hasattr(array.flat[0], "to_timestamp"):
+        return np.array([period.to_timestamp() for period in array], "datetime64[us]")
+    return array
+
+
 def _check_narrowing(wide: np.ndarray, dtype: np.dtype, what: str) -> None:
     """Raise if JAX's cast from 64 to 32 bits would overflow, or blur a series' increments."""
     with np.errstate(over="ignore"):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from scanflow._data import as_numpy
+from scanflow._data import as_labels, as_numpy
 from scanflow._types import Shape
 
 if TYPE_CHECKING:
@@ -35,8 +35,10 @@ def plot(
     Args:
         draws: an array of shape `(draw, time, *series)`. Masked and NaN entries are left out.
         data: an array or pandas object of shape `(time, *series)`, drawn as points. It lines up
-            with the draws from index 0, and may have fewer steps or series than they do.
-        x: a number, date, period or string for each step of the draws. The default counts from 0.
+            with the draws from index 0, and may have fewer steps or series than they do. If both
+            its index and `x` hold dates, each point is drawn at its own date instead.
+        x: a number, date, period or string for each step of the draws. The default is the dates of
+            the data if they cover every step, and otherwise counts from 0.
         ax: the Matplotlib axes to draw on, one for each panel. The default is a new figure.
 
     Returns:
@@ -53,7 +55,11 @@ def plot(
     series = draws.shape[2:]
     indices = list(islice(np.ndindex(series), _MOST_PANELS))
     points = None if data is None else _checked_data(data, draws.shape[1:])
+    dates = _dates_of(data)
+    if x is None and dates is not None and len(dates) == draws.shape[1]:
+        x = dates
     steps, labels = _positions(x, draws.shape[1])
+    at = dates if dates is not None and _are_dates(steps) else steps
     titles = _titles(data, indices)
     if ax is None:
         panels = _new_panels(len(indices), math.prod(series), steps)
@@ -63,7 +69,7 @@ def plot(
     for panel, index, title in zip(panels, indices, titles, strict=True):
         _draw_fan(panel, steps, _quantiles(draws[:, :, *index]))
         if points is not None and np.less(index, points.shape[1:]).all():
-            panel.plot(steps[: len(points)], points[:, *index], "k.", markersize=4, label="data")
+            panel.plot(at[: len(points)], points[:, *index], "k.", markersize=4, label="data")
         if labels:
             panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
             panel.xaxis.set_major_formatter(lambda step, _: labels.get(step, ""))
@@ -118,9 +124,19 @@ def _refuse_dict(value: Any, what: str) -> None:
         )
 
 
+def _are_dates(labels: np.ndarray) -> bool:
+    return len(labels) > 0 and isinstance(labels[0], (date, np.datetime64))
+
+
+def _dates_of(data: Any) -> np.ndarray | None:
+    """The index of a pandas object, if it holds dates or periods."""
+    index = as_labels(data.index if hasattr(data, "loc") and hasattr(data, "index") else [])
+    return index if _are_dates(index) else None
+
+
 def _positions(x: Any, length: int) -> tuple[np.ndarray, dict[int, str]]:
     """Where each step lies on the horizontal axis, and the tick labels if `x` holds strings."""
-    steps: np.ndarray = np.arange(length) if x is None else np.asarray(x)
+    steps: np.ndarray = np.arange(length) if x is None else as_labels(x)
     if steps.shape != (length,):
         raise ValueError(
             f"x has the shape {steps.shape}, but the draws have {length} steps on axis 1. Give "
@@ -128,8 +144,6 @@ def _positions(x: Any, length: int) -> tuple[np.ndarray, dict[int, str]]:
         )
     if isinstance(steps[0], str):  # Matplotlib's own categories would merge labels that repeat
         return np.arange(length), dict(enumerate(map(str, steps)))
-    if hasattr(steps[0], "to_timestamp"):  # pandas' periods
-        return np.array([period.to_timestamp() for period in steps], "datetime64[us]"), {}
     return steps, {}
 
 
@@ -156,7 +170,7 @@ def _new_panels(count: int, total: int, steps: np.ndarray) -> np.ndarray:
         figure.suptitle(f"The first {count} of {total} series")
     if steps.dtype.kind in "iu":
         first.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    elif isinstance(steps[0], (date, np.datetime64)):
+    elif _are_dates(steps):
         zone = getattr(steps[0], "tzinfo", None)
         locator = AutoDateLocator(zone, minticks=3, maxticks=8)
         first.xaxis.set_major_locator(locator)

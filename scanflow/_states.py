@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from jax.typing import ArrayLike
 from numpyro import handlers
 
 from scanflow._accelerate.accelerated import Accelerated
 from scanflow._chains.terms import MEAN, PROBABILITY, VARIANCE
+from scanflow._data import as_numpy
 from scanflow._filtering import Filtering
 from scanflow._goal import QueryKind
+from scanflow._ir.trees import map_leaves
 from scanflow._primitives.decoding import Hidden, Results, run_query, with_one_draw
 from scanflow._trace.frame import real_handlers
 from scanflow._trace.model_info import Model, ModelInfo
@@ -31,7 +34,7 @@ def viterbi(model: Callable, params: Params, *args: object, **kwargs: object) ->
 
     Args:
         model: A NumPyro model, which is called with `args` and `kwargs`.
-        params: One draw of its continuous latents, constrained, as in `get_samples()`.
+        params: One draw of its continuous latents, constrained, as `Posterior.sample` gives them.
 
     Returns:
         For each site that is summed or integrated out, values that can be substituted back.
@@ -67,7 +70,7 @@ def filter(
     Any values that `params` has for those latents are ignored. The answer is exact where they can
     be summed or integrated out, and otherwise comes from a particle filter.
     """
-    _check(model, params)
+    params = _checked(model, params)
     filtering = Filtering(model, (args, kwargs), params)
     results = filtering.filter({n: x for n, x in params.items() if filtering.holds(n)})
     return _marginals(filtering.info, results)
@@ -97,7 +100,8 @@ def _marginals(info: ModelInfo, results: Results) -> dict[str, Array | Moments]:
     return marginals
 
 
-def _check(model: Callable, params: Params) -> None:
+def _checked(model: Callable, params: Params) -> Params:
+    """`params` with NaN at any entries that are masked, as `Posterior.sample` masks dead ones."""
     if not callable(model) or not isinstance(params, Mapping):
         raise TypeError(
             "decoding takes a model and then a dict with one draw of its continuous latents, but "
@@ -110,11 +114,12 @@ def _check(model: Callable, params: Params) -> None:
             "scanflow decodes a model by itself, so a `do` or `condition` around this call would "
             "have no effect. Apply it to the model."
         )
+    return map_leaves(as_numpy, dict(params), np.ma.MaskedArray)
 
 
 def given_one_draw(model: Callable, params: Params, args: tuple, kwargs: dict) -> Model:
     """Bind the model to its arguments, and substitute one draw for its latents and params."""
-    _check(model, params)
+    params = _checked(model, params)
     if isinstance(model, Accelerated) and model.filtered:
         model = model.filtered
         params = {name: x for name, x in params.items() if name not in model.plan.methods}

@@ -215,3 +215,12 @@ def test_a_missing_matplotlib_is_named(monkeypatch):
 def test_importing_scanflow_does_not_import_matplotlib():
     code = "import sys, scanflow; assert 'matplotlib' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("index", [pd.DatetimeIndex(MONTHS), pd.PeriodIndex(MONTHS, freq="M")])
+def test_dated_data_are_drawn_at_their_own_dates(index):
+    data = pd.Series(np.arange(6.0), index)
+    held_out, whole = sf.plot(normal(), data[4:], x=index), sf.plot(normal(), data)
+    assert_allclose(artist(held_out, "data").get_xydata().T, [date2num(MONTHS[4:]), [4, 5]])
+    assert_allclose(artist(whole, "median").get_xydata()[:, 0], date2num(MONTHS))
+    assert_array_equal(artist(sf.plot(normal(), data[:2]), "data").get_xdata(), [0, 1])

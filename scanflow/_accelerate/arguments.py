@@ -6,7 +6,7 @@ Arrays are compared by shape and checksum, so neither their containers nor their
 import inspect
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -95,7 +95,7 @@ def _contents(tree: Any, depth: int = 0) -> Iterator[object]:
             yield from _contents([leaf[key] for key in sorted(leaf, key=repr)], depth)
         elif isinstance(leaf, jax.Array) and not _is_readable(leaf):
             yield leaf.shape, None
-        elif isinstance(leaf, (int, float, str)) or hasattr(type(leaf), "__array__"):
+        elif isinstance(leaf, (int, float, str)) or _is_array_like(leaf):
             yield np.shape(leaf), _checksum(leaf)
         elif callable(leaf) or inspect.ismodule(leaf) or depth == _DEEPEST:
             yield leaf
@@ -103,6 +103,11 @@ def _contents(tree: Any, depth: int = 0) -> Iterator[object]:
             yield leaf
             slots = [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
             yield from _contents((getattr(leaf, "__dict__", None), slots), depth + 1)
+
+
+def _is_array_like(leaf: object) -> bool:
+    """xarray's datasets are mappings of arrays, and their `__array__` only raises."""
+    return hasattr(type(leaf), "__array__") and not isinstance(leaf, Mapping)
 
 
 def _is_readable(array: jax.Array) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from scanflow._data import as_labels
 from scanflow._primitives.scan import IS_CONSTANT
 from scanflow._trace.model_info import ModelInfo, SiteInfo
 from scanflow._types import Shape
@@ -146,7 +147,7 @@ class Axes:
                     f"`coords` has {len(labels)} labels for '{name}', but {found}. Give one label "
                     "for each index."
                 )
-        self._coords = {name: np.asarray(labels) for name, labels in coords.items()}
+        self._coords = {name: as_labels(labels) for name, labels in coords.items()}
 
     def places_of(self, unit: str, info: ModelInfo) -> dict[str, int]:
         """The place of the axis `unit` in the observed sites, or else in the latents."""

@@ -254,7 +254,8 @@ def is_nan_draw(site: Message) -> Mask:
 def add_nan_draws(flags: Flags, name: str, entries: Mask) -> None:
     flags.add(
         f"site '{name}': a new draw is NaN, at {{entry}}, so the step has read padding or a gap. "
-        "Carry the value that numpyro.sample or sf.observe returns in place of the data, impute a "
-        "gap that later steps read, and give every covariate a value wherever the run can reach.",
+        "Give every covariate a value wherever the run can reach, the future included. If the step "
+        "reads earlier observations, carry the value that numpyro.sample or sf.observe returns in "
+        "place of the data, and impute their gaps.",
         entries,
     )

@@ -32,6 +32,7 @@ from scanflow._posterior.forecast import forecast as forecast_one
 from scanflow._posterior.subsampling import on_whole_data
 from scanflow._posterior.units import terms_by_unit
 from scanflow._posterior.update import reweighted
+from scanflow._posterior.what_if import responsive_latents
 from scanflow._posterior.what_if import what_if as what_if_one
 from scanflow._primitives.decoding import Hidden
 from scanflow._sites.layers import NoSampler
@@ -105,6 +106,9 @@ class Posterior:
         self._contents = Contents(
             model, args, kwargs, draws, size or count, chains, statistics, diagnostics
         )
+
+    def __repr__(self) -> str:
+        return f"<Posterior with {self._contents.size} draws of {list(self._contents.draws)}>"
 
     @classmethod
     def _of(cls, contents: Contents, info: ModelInfo | None = None) -> Self:
@@ -250,13 +254,14 @@ class Posterior:
     def what_if(self, key: Key, *args: object, **kwargs: object) -> Sites:
         """Every sample and deterministic site, as they would have been under these arguments.
 
-        Latents outside loops keep their values, and location-scale latents inside keep their
-        shocks, so a changed input flows on through the state. Observed sites are drawn as by
-        `replicate`. With one key, the difference between two calls is the effect, draw by draw.
+        Parameters keep their values. Location-scale series and random effects keep their shocks, so
+        a changed input flows on through them. Observed sites are drawn as by `replicate`. With one
+        key, the difference between two calls is the effect, draw by draw.
         """
         # Copy the arrays, so that the program is the same whether or not they are the fit's own.
         arguments = map_leaves(lambda x: x.copy(), (args, kwargs), (np.ndarray, jax.Array))
-        return self._run("what_if", key, partial(what_if_one, self._fit, arguments))
+        responsive = responsive_latents(ModelInfo(self._bound_model, per_draw.AS_WRITTEN))
+        return self._run("what_if", key, partial(what_if_one, self._fit, responsive, arguments))
 
     def update(self, key: Key, *args: object, **kwargs: object) -> "Posterior":
         """The posterior given other data, as `sf.fit` would find it on these arguments.

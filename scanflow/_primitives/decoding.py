@@ -60,8 +60,8 @@ class Hidden(NamedTuple):
         if missing := [name for name, site in latents.items() if site.choices is None]:
             raise ValueError(
                 "decoding needs a value for every latent that is neither summed nor integrated "
-                f"out, but there is none for {', '.join(map(repr, missing))}. Pass one draw from "
-                "`get_samples()`."
+                f"out, but there is none for {', '.join(map(repr, missing))}. Pass one draw of "
+                "each, from `Posterior.sample` or `MCMC.get_samples`."
             )
         return cls(info, {n: x.choices for n, x in latents.items() if x.choices is not None})
 

@@ -57,7 +57,8 @@ def test_the_demo_is_within_half_a_standard_error_of_maximum_likelihood(posterio
         ("nile_forecast", {"level_sd": 1469.1**0.5, "flow_sd": 15099**0.5}),
         # Least squares for each person, with no noise in the dynamics, and then the mean.
         ("theophylline", {"typical[0]": 0.479, "typical[1]": -2.431}),
-        # LEARNING
+        # Simulated maximum likelihood for the mixed logit, with every learning rate at 0.2.
+        ("learning", {"price_effect": -5.304, "loyalty_effect": 1.681, "taste_sd": 1.578}),
         # The values that the script simulates with.
         ("capture_recapture", {"survival": 0.75, "detection": 0.5}),
     ],

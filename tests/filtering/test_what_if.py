@@ -117,3 +117,43 @@ def test_it_is_the_replicate_even_if_data_feed_the_state_and_move_an_exit():
     found, expected = posterior.what_if(KEY, y, 1.0)["y"], posterior.replicate(KEY)["y"]
     assert_array_equal(found.filled(99), expected.filled(99))
     assert expected[:, 2].count() and not posterior.what_if(KEY, y, 1e3)["y"].mask.any()
+
+
+DOSES = np.array([0.0, 1, 2], "float32")
+
+
+def trial(doses, through, law):
+    """The slope's prior is scaled by the data, and each subject's mean depends on their dose."""
+    slope = sample("slope", dist.Normal(0, 1 + doses.sum()))
+
+    def subject(dose):
+        own = sample("own", law(slope * dose))
+        sf.scan(lambda *_: (None, sample("y", dist.Normal(own), obs=1.0)), None, length=2)
+
+    if through == "map":
+        sf.map(subject, doses)
+    else:
+        with numpyro.plate("subjects", 3):
+            subject(doses)
+
+
+@pytest.mark.parametrize("through", ["map", "plate"])
+def test_a_centred_effect_follows_its_input_and_a_parameter_does_not(through):
+    draws = {"slope": PATHS[:, 0, 0], "own": PATHS[:, 1:, 0]}
+    posterior = sf.Posterior(trial, draws, DOSES, through, dist.Normal)
+    same, more = (posterior.what_if(KEY, DOSES + x, through, dist.Normal) for x in (0, 2))
+    assert_array_equal(same["own"], draws["own"])
+    assert_array_equal(more["slope"], draws["slope"])
+    gain = (more["y"] - same["y"]).reshape(20, 6)
+    assert_allclose(gain, np.tile(2 * draws["slope"][:, None], 6), atol=1e-4)
+
+
+def test_an_effect_without_shocks_is_refused_if_its_input_changes():
+    def law(mean):
+        return dist.Gamma(2, jnp.exp(-mean))
+
+    draws = {"slope": PATHS[:, 0, 0], "own": PATHS[:, 1:, 0]}
+    posterior = sf.Posterior(trial, draws, DOSES, "plate", law)
+    assert_array_equal(posterior.what_if(KEY, DOSES, "plate", law)["own"], draws["own"])
+    with pytest.raises(ValueError, match="'own'.*not location-scale"):
+        posterior.what_if(KEY, DOSES + 1, "plate", law)

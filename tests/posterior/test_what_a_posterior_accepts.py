@@ -186,3 +186,34 @@ def test_update_sees_each_gap_that_is_filled_in_place():
         y[count - 1] = 1.5
         posterior = posterior.update(count, y)
         assert_allclose(posterior.summary()["mean"].mean, np.nansum(y) / (count + 1), atol=0.1)
+
+
+def test_periods_label_a_saved_fit_and_a_model_may_hold_a_dataset(tmp_path):
+    az, months = pytest.importorskip("arviz"), pd.period_range("2020-01", periods=4, freq="M")
+    kept = sf.Posterior(unknown_mean, {"mean": np.zeros(2)}, Y).to_arviz(0, coords={"time": months})
+    kept.to_netcdf(tmp_path / "fit.nc")
+    times = az.from_netcdf(tmp_path / "fit.nc").observed_data["time"].to_numpy()
+    assert list(times) == list(months.to_timestamp())
+
+    def model():
+        regression(kept.observed_data["y"].to_numpy(), X)
+
+    assert "level: marginalize" in str(sf.explain(sf.accelerate(model)))
+
+
+def test_a_masked_draw_from_sample_goes_into_the_decoders():
+    def model():
+        means = sample("means", dist.Normal().expand([2]).to_event(1))
+
+        def step(_, y):
+            sf.break_if(jnp.isnan(y))
+            sample("unread", dist.LogNormal())
+            high = sample("high", dist.Bernoulli(0.5))
+            return None, sample("y", dist.Normal(means[high]), obs=y)
+
+        sf.scan(step, None, np.array([3.0, nan]))
+
+    draws = sf.Posterior(model, {"means": [[0.0, 2]], "unread": np.ones((1, 2))}).sample(0)
+    found = sf.smooth(model, {name: draws[name][0] for name in ("means", "unread")})["high"]
+    likelihoods = stats.norm.pdf(3, [0, 2])
+    assert_allclose(found[0], likelihoods / likelihoods.sum(), rtol=1e-4)
