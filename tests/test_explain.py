@@ -133,6 +133,7 @@ DECLINES = [
 ]
 
 
+@pytest.mark.slow_after(6)
 @pytest.mark.parametrize(("model", "sentence"), DECLINES, ids=[x[1] for x in DECLINES])
 def test_an_optimisation_that_declines_says_why(model, sentence, processor):
     assert sentence in str(sf.explain(model))

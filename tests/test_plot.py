@@ -212,6 +212,7 @@ def test_a_missing_matplotlib_is_named(monkeypatch):
         sf.plot(normal())
 
 
+@pytest.mark.slow
 def test_importing_scanflow_does_not_import_matplotlib():
     code = "import sys, scanflow; assert 'matplotlib' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

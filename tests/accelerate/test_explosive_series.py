@@ -83,6 +83,7 @@ def test_filtered_means_and_scores_after_the_gap(weights, a):
     assert_allclose(scores.compressed(), terms, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [TREND, AVERAGE])
 def test_a_vector_state_is_filtered_rightly_or_gives_nan(weights):
     y, growths = series(slice(10, 150)), 1 + np.r_[0, 2.0 ** np.arange(-12, 0), 0.09375, 0.1875]

@@ -172,6 +172,7 @@ def test_members_of_a_plate_at_different_levels():
     assert_allclose(log_density(sf.accelerate(model), (), {}, {})[0], expected, atol=0.05)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("scales", [(-1.0, 1.0), (1.0, -1.0), (1.0, np.nan)])
 def test_an_invalid_scale_has_no_density(scales):
     chain = at_level(CHAINS["walk"], 0)
@@ -179,7 +180,7 @@ def test_an_invalid_scale_has_no_density(scales):
     assert not np.isfinite(jax.jit(lambda *x: log_density(fast, x, {}, {})[0])(*scales))
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("wide", [1, 100, 3000])
 def test_a_last_state_keeps_a_narrow_direction_beside_a_wide_one(wide):
     """Only the sum of two walks is observed, so their difference stays as wide as its prior."""

@@ -102,6 +102,7 @@ def test_a_panel_that_shares_one_state(count, noise):
     assert_allclose(given_others(model)["y"].ravel(), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_events_of_several_coordinates_beside_scalar_sites():
     data = np.random.default_rng(0).normal(size=(4, 8))
     data[0, 0] = data[1, 2] = data[2, 1:4] = data[3, 5] = np.nan

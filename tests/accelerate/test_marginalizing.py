@@ -54,6 +54,7 @@ def verdicts(model, *args):
     return sf.accelerate(model, *args).verdicts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["wide_start", "informative_start", "informative_start_with_gaps"])
 def test_the_nile_in_float32(case, reference):
     columns, expected = reference("nile")

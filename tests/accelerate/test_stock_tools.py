@@ -123,6 +123,7 @@ def test_a_packed_site_starts_where_it_is_told(whitened_and_packed, strategy, ex
     assert_allclose(start_of(whitened_and_packed, strategy)["size"][:5], expected, rtol=tolerance)
 
 
+@pytest.mark.slow
 def test_a_starting_value_for_a_whitened_site_is_refused(whitened_and_packed):
     with pytest.raises(ValueError, match="'level' is whitened.*'level_white'"):
         start_of(whitened_and_packed, infer.init_to_value(values={"level": np.ones(6)}))

@@ -107,6 +107,7 @@ def test_the_density_is_the_models_times_the_jacobian(case, float64):
     assert_same_posterior(model, sf.accelerate(demanding(method, model)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("move", [centred, noncentred])
 def test_the_coordinates_are_nearly_standard_normal_where_the_anchor_was_found(move, float64):
     """Any anchor gives the right density. Only one near the mode gives these coordinates."""

@@ -99,6 +99,7 @@ def test_primitives_have_the_expected_names():
     assert all(jax_internals.BODY_PARAMETER[n] in nodes[n].eqn.params for n in with_bodies)
 
 
+@pytest.mark.slow
 def test_importing_scanflow_does_not_import_funsor():
     check = "import sys, scanflow; sys.exit('funsor' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -36,6 +36,7 @@ def panel_with_shared_start(m):
         m.broadcast(subject, PANEL[:2])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("model", [hmm, panel_with_shared_start])
 def test_trace_enum_elbo_with_a_point_guide_is_the_summed_density(model):
     def elbo(params):

@@ -77,6 +77,7 @@ def test_a_level_with_gaps(accelerate):
     assert_moments(found["sd"], *moments(grid, density))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("scan", [sf.scan, control_flow.scan], ids=["ours", "numpyro's"])
 def test_discrete_states_are_summed_out_with_no_annotation(scan):
     paths, grid = np.array(list(itertools.product([0, 1], repeat=9))), np.linspace(-2, 6, 400)
@@ -103,6 +104,7 @@ def test_a_mixture_outside_loops():
     assert_moments(draws_of(fit(0, model, REGIMES))["share"], *moments(grid, density))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("wrap", [None, "by hand", "in a partial"])
 def test_a_packed_site(wrap):
     y = np.array([3, 0, 7, np.nan, np.nan])

@@ -31,6 +31,7 @@ def assert_given_as_in_python(give, program, **series):
     return assert_same_simulation(*models)
 
 
+@pytest.mark.slow_after(5)
 @each_giver
 @each_strategy
 @each_direction

@@ -45,6 +45,7 @@ METHODS = {
 }
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("method", "transition", "init"), METHODS.values(), ids=METHODS)
 def test_reparameterisers(method, transition, init):
     program = partial(chain, transition=transition, length=3, init=init)

@@ -54,6 +54,7 @@ class AtTheMean(Messenger):
             msg["value"] = msg["fn"].mean
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("handler", [HeavierTails, TemperedLikelihood, Shouting, PenalisedLatents])
 def test_a_stateless_handler_acts_once_on_each_step(handler):
     assert_means_python(lambda loops: handler(ar1)(loops, stop_at=3))

@@ -54,7 +54,7 @@ def draws_of(model):
     return draws
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @each_bound
 @pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
 def test_a_bound_that_runs_out_under_mcmc_warns(count, message, place):
@@ -133,6 +133,7 @@ DECISIONS = {
 }
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("decide", DECISIONS.values(), ids=DECISIONS)
 def test_svi_warns_of_a_jump_in_a_latent_and_of_none_in_data(decide):
     with pytest.warns(UserWarning, match="'x' is continuous and decides"):

@@ -46,6 +46,7 @@ def test_live_entries_have_the_exact_posterior(fitted):
     assert_moments(draws["wait"][:, :LIVE], 1.5, np.sqrt(3) / 2)
 
 
+@pytest.mark.slow
 def test_dead_latents_stay_tame(fitted):
     draws = fitted.get_samples()
     assert_moments(draws["x"][:, LIVE:], 0, 1)

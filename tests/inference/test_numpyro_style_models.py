@@ -63,6 +63,7 @@ def state_space(scan):
     scan(transition, sample("start", dist.Normal()), SERIES, length=len(SERIES))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("model", [autoregression, holt_winters, state_space])
 def test_same_potential_as_with_numpyros_scan(model):
     rng = np.random.default_rng(1)

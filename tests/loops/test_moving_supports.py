@@ -31,6 +31,7 @@ def reported_draw(model, **unconstrained):
     return jax.jit(initialize_model(jax.random.key(0), model).postprocess_fn)(unconstrained)
 
 
+@pytest.mark.slow_after(2)
 @each_strategy
 @pytest.mark.parametrize("transition", [unit_step_up, any_step_up])
 def test_potential(transition, strategy):

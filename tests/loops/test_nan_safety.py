@@ -165,6 +165,7 @@ def test_elementwise_padding_in_xs_and_obs(padding, strategy):
     assert_same_derivatives(panel_density(observe, *columns, strategy=strategy), expected)
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize(
     ("make", "value", "padding"),
     [

@@ -25,6 +25,7 @@ def days_of_hours(loops, hours=3, **options):
     return loops.scan(day, 0.0, PANEL[:3, :hours], **options)
 
 
+@pytest.mark.slow_after(1)
 @each_strategy
 @pytest.mark.parametrize("hours", [2, 3])
 def test_two_levels(hours, strategy):

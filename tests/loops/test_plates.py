@@ -29,6 +29,7 @@ def plate_inside_step(loops, width, **options):
     return loops.scan(step, jnp.zeros(width), PANEL[:, :width], **options)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("width", "strategy"), [(3, "auto"), (T, "auto"), (T, "sequential")])
 @pytest.mark.parametrize("program", [plate_around_loop, plate_inside_step])
 def test_panel(program, width, strategy):

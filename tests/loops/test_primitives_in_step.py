@@ -143,6 +143,7 @@ def nnx_layer():
     return lambda h: module.nnx_module("layer", layer)(h)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("make_layer", [equinox_layer, linen_layer, nnx_layer])
 def test_a_module_declared_in_the_step_is_shared_and_differentiable(make_layer):
     layer = make_layer()

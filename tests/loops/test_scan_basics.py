@@ -96,6 +96,7 @@ def test_each_site_appears_once_with_time_first():
     assert trace["weights"]["fn"].event_shape == (3,)
 
 
+@pytest.mark.slow_after(1)
 @each_strategy
 def test_shift_register_beside_a_true_recurrence(strategy):
     def program(loops):
@@ -126,6 +127,7 @@ def test_arguments_follow_numpyros_order():
     assert_trees_close((carry, ys), (3, np.array([3, 2, 0])))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("stop_at", [None, 3])
 def test_draws_depend_neither_on_strategy_nor_on_later_steps(stop_at):
     def first_draws(length, strategy):

@@ -98,6 +98,7 @@ for result in (
 """
 
 
+@pytest.mark.slow
 def test_a_dead_svd_is_not_run_on_an_infinity():
     """LAPACK would never return, so this runs in a process that can be stopped."""
     found = subprocess.check_output([sys.executable, "-c", DEAD_SVDS], timeout=120)

@@ -115,6 +115,7 @@ def test_entries_that_a_latent_decides_need_a_unit():
     assert sf.Posterior(model, {}).to_arviz(KEY, unit="unit").log_likelihood["y"].shape == (1, 1, 2)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -226,6 +226,7 @@ def masked(y, is_there):
     sf.scan(step, None, (y, is_there))
 
 
+@pytest.mark.slow
 def test_padding_under_a_mask_is_no_data():
     y = np.array([9, 11, 0, 0])
     posterior = sf.Posterior(masked, {"rate": np.full(2000, 10.0)}, y, y > 0)

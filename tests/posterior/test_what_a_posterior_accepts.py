@@ -43,6 +43,7 @@ def fitted():
     return fast, mcmc
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("args", "kwargs", "name"),
     [
@@ -108,7 +109,7 @@ def test_a_handler_around_a_call_is_refused(fitted, call, kind):
             call(posterior)
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 @each_call
 def test_a_second_call_compiles_nothing(fitted, call):
     first = call(sf.Posterior(*fitted, Y, X))
