@@ -2,7 +2,7 @@
 
 The drug passes from the gut to the blood and is cleared from there, with some noise on the way.
 Samples are unevenly spaced, and each person has rates of their own. Given those, the concentration
-is a linear-Gaussian chain, which `sf.fit` finds and integrates out.
+is a linear Gaussian series, which `sf.fit` finds and integrates out.
 """
 
 import jax.numpy as jnp
@@ -35,8 +35,7 @@ def model(doses, hours, readings):
             left_in_gut, left_in_blood = jnp.exp(-absorption * wait), jnp.exp(-clearance * wait)
             arrived = absorption * (left_in_blood - left_in_gut) / (absorption - clearance)
             expected = blood * left_in_blood + gut / volume * arrived
-            law = dist.Normal(expected, drift_sd * jnp.sqrt(wait + 1e-3))
-            blood = numpyro.sample("blood", law)
+            blood = numpyro.sample("blood", dist.Normal(expected, drift_sd * jnp.sqrt(wait + 1e-3)))
             sf.observe("reading", dist.Normal(blood, reading_sd), reading)
             return (gut * left_in_gut, blood), None
 

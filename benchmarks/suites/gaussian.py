@@ -213,9 +213,9 @@ def rows(full):
             DYNAMAX: Peer(gradient(peer, point), target),
             BY_HAND: Peer(gradient(by_hand, point)),
         }
-        yield Row(
-            f"gradient kalman {name}", measures.TIME, accelerated_gradient(ours, point), peers
-        )
+        ours = accelerated_gradient(ours, point)
+        yield Row(f"gradient kalman {name}", measures.TIME, ours, peers)
+        yield Row(f"compile kalman {name}", measures.COMPILE_TIME, ours, {BY_HAND: peers[BY_HAND]})
     for make in (local_level, structural) if full else ():
         long, short = (accelerated_gradient(*make(length)[::3]) for length in (10_000, 1000))
         peers = {"scanflow at 1000": Peer(short, 15)}
