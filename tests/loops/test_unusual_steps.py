@@ -39,7 +39,9 @@ def test_a_skipped_block_writes_nothing(bound, short_blocks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_loop_that_runs_until_its_exit_has_a_status_and_derivatives(reverse, short_blocks):
+def test_a_loop_that_runs_until_its_exit_has_a_status_and_derivatives(
+    reverse, short_blocks, checking_leaks
+):
     def run(x):
         return sf.scan(
             lambda x, _: (x * x, None),
@@ -57,8 +59,7 @@ def test_a_loop_that_runs_until_its_exit_has_a_status_and_derivatives(reverse, s
         [3, 3, 0],
     )
     assert status.active[:: -1 if reverse else 1, 0].tolist() == [True] * 2 + [False] * 5
-    with jax.checking_leaks():
-        assert jax.jit(jax.hessian(lambda x: run(x)[0]))(2.0) == 48
+    assert jax.jit(jax.hessian(lambda x: run(x)[0]))(2.0) == 48
 
 
 @pytest.mark.parametrize("update", [jnp.tanh, lambda x: x + 1])
