@@ -56,6 +56,8 @@ def pytest_collection_modifyitems(config, items):
                 cases[item.function].append(item)
         for own in cases.values():
             kept = np.linspace(0, len(own) - 1, most).round()
+            if own[0].get_closest_marker("slow_after") and own[0].get_closest_marker("slow"):
+                kept = kept[1:] if most > 1 else kept  # The quick tests have run its first case.
             dropped += [item for i, item in enumerate(own) if i not in kept]
         config.hook.pytest_deselected(items=dropped)
         items[:] = [item for item in items if item not in dropped]
