@@ -147,6 +147,10 @@ class Posterior:
     def _dataflow(self) -> Dataflow:
         return Dataflow(self._bound_model, self._filtering.info)
 
+    @cached_property
+    def _responsive_latents(self) -> set[str]:
+        return responsive_latents(ModelInfo(self._bound_model, per_draw.AS_WRITTEN))
+
     def _run(self, label: str, key: Key | int, *attempts: PerDraw) -> Sites:
         require_no_handlers()
         return over_draws(attempts, _as_key(key), self._contents.draws, self._contents.size, label)
@@ -260,8 +264,8 @@ class Posterior:
         """
         # Copy the arrays, so that the program is the same whether or not they are the fit's own.
         arguments = map_leaves(lambda x: x.copy(), (args, kwargs), (np.ndarray, jax.Array))
-        responsive = responsive_latents(ModelInfo(self._bound_model, per_draw.AS_WRITTEN))
-        return self._run("what_if", key, partial(what_if_one, self._fit, responsive, arguments))
+        rerun = partial(what_if_one, self._fit, self._responsive_latents, arguments)
+        return self._run("what_if", key, rerun)
 
     def update(self, key: Key, *args: object, **kwargs: object) -> "Posterior":
         """The posterior given other data, as `sf.fit` would find it on these arguments.

@@ -148,6 +148,14 @@ def test_a_centred_effect_follows_its_input_and_a_parameter_does_not(through):
     assert_allclose(gain, np.tile(2 * draws["slope"][:, None], 6), atol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_centred_effect_follows_its_input_after_a_fit(optimised):
+    posterior = sf.fit(0, trial, DOSES, "map", dist.Normal, progress=False)
+    same, more = (posterior.what_if(KEY, DOSES + x, "map", dist.Normal) for x in (0, 2))
+    gain = (more["y"] - same["y"]).reshape(-1, 6)
+    assert_allclose(gain, np.tile(2 * same["slope"][:, None], 6), atol=1e-4)
+
+
 def test_an_effect_without_shocks_is_refused_if_its_input_changes():
     def law(mean):
         return dist.Gamma(2, jnp.exp(-mean))
